@@ -1,0 +1,1 @@
+"""Findings, comparisons and models, built on the live state and on snapshots."""

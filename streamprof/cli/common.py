@@ -1,0 +1,170 @@
+"""The arguments and endings that commands share, so that they behave alike."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from streamprof.collector import Collector
+from streamprof.errors import OutputError, StreamprofError
+from streamprof.files import dump_json
+from streamprof.pipeline import analyse
+from streamprof.readers.source import Progress, ReadOptions
+from streamprof.render.terminal import say, tell
+from streamprof.snapshot import Snapshot
+from streamprof.text import printable
+from streamprof.units import parse_size, parse_time
+
+OVER_BUDGET = 3
+
+
+def size_option(*names: str, help: str) -> Any:
+    """An option typed like `10GiB`, for a parameter of type `int | None`."""
+
+    def size(text: str) -> int:
+        try:
+            return parse_size(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from error
+
+    return typer.Option(*names, parser=size, metavar="SIZE", help=help, show_default=False)
+
+
+def time_option(*names: str, help: str, zero: bool = True) -> Any:
+    """An option typed like `500ms`. It stays text, since a bare number depends on the clock."""
+
+    def time(text: str) -> str:
+        try:
+            if parse_time(text) == 0 and not zero:
+                raise ValueError("it must be above zero")
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from error
+        return text
+
+    return typer.Option(*names, parser=time, metavar="TIME", help=help, show_default=False)
+
+
+File = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE",
+        help="A trace in any supported format, or - for standard input.",
+        show_default=False,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit 1 if any input had to be repaired.")]
+Until = Annotated[
+    str | None, time_option("--until", help="Stop at this trace time, such as 500ms.")
+]
+Capacity = Annotated[
+    int | None, size_option("--capacity", help="What a device can hold, such as 24GiB.")
+]
+Module = Annotated[
+    str | None,
+    typer.Option("--module", metavar="NAME", help="Which compiled module or plan to read."),
+]
+MemorySpace = Annotated[
+    int, typer.Option("--memory-space", metavar="N", min=0, help="Which XLA memory space to read.")
+]
+Hparams = Annotated[
+    list[str] | None,
+    typer.Option("--hparam", metavar="KEY=VALUE", help="A hyperparameter of the run; repeatable."),
+]
+
+
+def parse_hparams(pairs: list[str] | None) -> dict[str, Any]:
+    """Numbers and true or false keep their type; anything else is text."""
+    hparams: dict[str, Any] = {}
+    for pair in pairs or []:
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise typer.BadParameter(f"{pair!r} is not KEY=VALUE", param_hint="--hparam")
+        hparams[key] = _typed(text)
+    return hparams
+
+
+def _typed(text: str) -> bool | int | float | str:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for number in (int, float):
+        try:
+            value: int | float = number(text)
+        except ValueError:
+            continue
+        if abs(value) < 2**63:  # not nan or inf, which JSON cannot hold
+            return value
+    return text
+
+
+@contextmanager
+def progress_bar(name: str) -> Iterator[Progress | None]:
+    """A bar on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from streamprof.render.progress import reading_bar
+
+    with reading_bar(name) as progress:
+        yield progress
+
+
+def load(
+    file: str,
+    collector: Collector | None = None,
+    options: ReadOptions | None = None,
+    *,
+    until: str | None = None,
+    accept_saved: bool = False,
+) -> Snapshot:
+    """Replays a command's input, with a progress bar."""
+    with progress_bar(file) as progress:
+        return analyse(
+            file,
+            collector or Collector(),
+            options,
+            until=until,
+            progress=progress,
+            accept_saved=accept_saved,
+        )
+
+
+def print_json(document: Any) -> None:
+    sys.stdout.buffer.write(dump_json(document) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def repairs(snapshot: Snapshot) -> dict[str, Any]:
+    """The keys that every JSON object of ours carries."""
+    return {"complete": snapshot.complete, "anomalies": snapshot.anomalies}
+
+
+def wrote(output: Path, snapshot: Snapshot, as_json: bool) -> None:
+    """The answer of a command whose result is a file."""
+    if str(output) == "-":
+        return
+    if as_json:
+        print_json({"output": printable(str(output)), **repairs(snapshot)})
+    else:
+        say(f"Wrote {output}")
+
+
+def warn_of_repairs(snapshot: Snapshot, strict: bool) -> None:
+    """Every command ends with this, after it has written its result."""
+    tell(*(f"streamprof: warning: {warning}" for warning in snapshot.warnings))
+    if strict and snapshot.anomalies:
+        raise StreamprofError("the input needed repairs, and --strict was given")
+
+
+def protect_input(file: str, output: Path) -> None:
+    if file != "-" and output.is_file() and Path(file).exists() and output.samefile(file):
+        raise OutputError(f"{output} is the input; choose another output path")
+
+
+def command_line(command: str, file: str, *flags: str) -> str:
+    """A command to suggest, ready to paste."""
+    return shlex.join(["streamprof", command, "FILE" if file == "-" else file, *flags])

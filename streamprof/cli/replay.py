@@ -1,0 +1,68 @@
+from typing import Annotated
+
+import typer
+
+from streamprof.cli import common, periodic
+from streamprof.collector import Collector
+from streamprof.pipeline import Periodic, analyse
+from streamprof.readers.source import ReadOptions
+from streamprof.render.summary import summary_lines
+from streamprof.render.terminal import say
+from streamprof.snapshot import Snapshot
+
+
+def next_command(snapshot: Snapshot, file: str) -> str:
+    if snapshot.findings or any(device.oom_count for device in snapshot.devices.values()):
+        return common.command_line("diagnose", file)
+    if snapshot.clock == "point":
+        return common.command_line("heap", file)
+    return common.command_line("report", file, "-o", "report.html")
+
+
+def command(
+    file: common.File,
+    output: periodic.Folder = None,
+    every: Annotated[
+        str | None,
+        common.time_option("--every", help="Take a snapshot this often in trace time.", zero=False),
+    ] = None,
+    every_events: periodic.EveryEvents = None,
+    keep: periodic.Keep = None,
+    until: common.Until = None,
+    top: periodic.Top = 20,
+    capacity: common.Capacity = None,
+    module: common.Module = None,
+    memory_space: common.MemorySpace = 0,
+    as_json: common.Json = False,
+    strict: common.Strict = False,
+) -> None:
+    """Read a recorded trace, and say what held memory at the peak."""
+    folder = periodic.open_folder(file, output, every, every_events, keep)
+    collector = Collector(top=top, capacity=capacity)
+    schedule = None
+    if every is not None or every_events is not None:
+        if folder is None:
+            raise typer.BadParameter("periodic snapshots need a folder: add -o DIR")
+        schedule = Periodic(
+            lambda: folder.write(collector.snapshot(), numbered=True), every, every_events
+        )
+    with common.progress_bar(file) as progress:
+        snapshot = analyse(
+            file,
+            collector,
+            ReadOptions(module=module, memory_space=memory_space),
+            until=until,
+            periodic=schedule,
+            progress=progress,
+            accept_saved=schedule is None and until is None,
+        )
+    if folder:
+        folder.write(snapshot, numbered=False)
+    if as_json:
+        common.print_json(snapshot)
+    else:
+        say(*summary_lines(snapshot), "")
+        if output:
+            say(f"Wrote {output / 'latest.svg'} and {output / 'latest.json'}")
+        say(f"Next: {next_command(snapshot, file)}")
+    common.warn_of_repairs(snapshot, strict)

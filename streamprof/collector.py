@@ -1,0 +1,138 @@
+"""Dispatches events by type to handlers, and gathers their answers into snapshots."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from streamprof.events import EVENT_TYPES, Event, Operator, Scope, ScopeFinish
+from streamprof.events.base import NO_TIME
+from streamprof.handlers.base import Handler
+from streamprof.handlers.chunks import ChunkFeed
+from streamprof.handlers.flow import FlowHandler
+from streamprof.handlers.index import LiveIndex
+from streamprof.handlers.live import LiveState
+from streamprof.handlers.peak import PeakHandler
+from streamprof.handlers.session import SessionHandler
+from streamprof.handlers.steps import StepsHandler
+from streamprof.handlers.timeline import TimelineHandler
+from streamprof.readers.log_repair import checked
+from streamprof.snapshot import Snapshot
+
+BATCH_EVENTS = 16384
+
+EventT = TypeVar("EventT", bound=Event)
+HandlerT = TypeVar("HandlerT", bound=Handler)
+Callback = Callable[[Any], None]
+
+
+class Collector:
+    """Takes events in order, and gives a snapshot at any moment.
+
+    `top` is the length of the lists of tensors. `capacity` is the bytes that a device can hold,
+    for forecasts; without it, the trace's own figure is used.
+    """
+
+    def __init__(self, *, top: int = 20, capacity: int | None = None) -> None:
+        self._handlers: list[Handler] = []
+        self._callbacks: dict[type, list[Callback]] = defaultdict(list)
+        self._dispatch: dict[type, Callback] = dict.fromkeys(EVENT_TYPES.values(), _ignore)
+        self.wants_detail = False  # whether readers must emit every scope and operator
+
+        self.live = live = self.add(LiveState())
+        self.index = self.add(LiveIndex(live, top))
+        self.chunks = ChunkFeed(live, self.index)
+        self.session = self.add(SessionHandler())
+        self.add(live.scopes)
+        self.add(PeakHandler(live, self.index, top))
+        self.add(TimelineHandler(live))
+        self.add(FlowHandler(live, self.chunks))
+        self.add(StepsHandler(live))
+        self.allocator = None
+        import importlib.util  # WIRING
+
+        if importlib.util.find_spec("streamprof.handlers.allocator"):
+            from streamprof.handlers.allocator import AllocatorHandler
+
+            self.allocator = self.add(AllocatorHandler(live, self.index, top))
+        self.add(live.stacks)
+        self.add(live.anomalies)
+        if importlib.util.find_spec("streamprof.analysis.diagnosis"):
+            from streamprof.analysis.diagnosis import diagnosis_handlers
+
+            for handler in diagnosis_handlers(live, self.index, capacity):
+                self.add(handler)
+        self.wants_detail = False
+
+    def add(self, handler: HandlerT) -> HandlerT:
+        """Registers a handler. It sees each event after those that were added before it."""
+        for kind, callback in handler.callbacks().items():
+            self.on(kind, callback)
+        self._handlers.append(handler)
+        return handler
+
+    def on(self, kind: type[EventT], callback: Callable[[EventT], None]) -> None:
+        """Calls `callback` with each event of that type."""
+        if kind not in self._dispatch:
+            raise TypeError(f"{kind!r} is not a type of event")
+        callbacks = self._callbacks[kind]
+        callbacks.append(callback)
+        self._dispatch[kind] = callback if len(callbacks) == 1 else _in_turn(callbacks)
+        self.wants_detail |= kind in (Operator, Scope, ScopeFinish)
+
+    def feed(self, events: Event | Iterable[Event]) -> None:
+        """Takes one event or many. They are checked as a log's lines are, and left unchanged."""
+        for event in (events,) if isinstance(events, Event) else events:
+            self.feed_batch([checked(event)])
+
+    def feed_batch(self, events: Sequence[Event]) -> None:
+        """Takes well-formed events from a reader, and keeps them."""
+        clock = self.live.clock
+        position = 0
+        while position < len(events):
+            # Housekeeping goes by the count of events, so that no result depends on the reads.
+            before = clock.events
+            room = BATCH_EVENTS - before % BATCH_EVENTS if clock.started else 1
+            run = events[position : position + room]
+            position += room
+            if not clock.started:
+                clock.start = clock.now = run[0].t
+            self._run(run)
+            if clock.events > before and clock.events % BATCH_EVENTS == 0:
+                self.live.flush()
+                self.live.forget_names()
+
+    def _run(self, events: Sequence[Any]) -> None:
+        clock, dispatch = self.live.clock, self._dispatch
+        now = clock.now
+        clock.events += len(events)
+        for event in events:
+            t = event.t
+            if t > now:
+                now = t
+            elif t == NO_TIME:
+                clock.events -= 1
+            elif t < now:
+                event.t = now
+                self.live.anomalies.note("Times that ran backwards were raised to the latest one.")
+            dispatch[type(event)](event)
+        clock.now = now
+
+    def snapshot(self) -> Snapshot:
+        """The answers so far. Taking one changes no later one."""
+        self.live.flush()
+        snapshot = Snapshot()
+        for handler in self._handlers:
+            handler.report(snapshot)
+        return snapshot
+
+
+def _ignore(event: Event) -> None:
+    """Stands in where no handler listens."""
+
+
+def _in_turn(callbacks: list[Callback]) -> Callback:
+    def call_each(event: Event) -> None:
+        for callback in callbacks:
+            callback(event)
+
+    return call_each

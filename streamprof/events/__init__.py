@@ -1,0 +1,82 @@
+"""The events that every input becomes. They import nothing else of ours."""
+
+from streamprof.events.allocator import (
+    DeviceInfo,
+    OutOfMemory,
+    ReleaseComplete,
+    ReservedTotal,
+    SegmentAlloc,
+    SegmentFree,
+)
+from streamprof.events.base import Event
+from streamprof.events.operators import Operator, Timing
+from streamprof.events.session import (
+    Anomaly,
+    Frame,
+    Header,
+    Note,
+    SessionEnd,
+    SessionStart,
+    Stack,
+)
+from streamprof.events.tensors import (
+    Scope,
+    ScopeFinish,
+    Step,
+    TensorDeclare,
+    TensorProduce,
+    TensorRelease,
+    TensorUse,
+)
+
+__all__ = [
+    "Anomaly",
+    "DeviceInfo",
+    "Event",
+    "Frame",
+    "Header",
+    "Note",
+    "Operator",
+    "OutOfMemory",
+    "ReleaseComplete",
+    "ReservedTotal",
+    "Scope",
+    "ScopeFinish",
+    "SegmentAlloc",
+    "SegmentFree",
+    "SessionEnd",
+    "SessionStart",
+    "Stack",
+    "Step",
+    "TensorDeclare",
+    "TensorProduce",
+    "TensorRelease",
+    "TensorUse",
+    "Timing",
+]
+
+EVENT_TYPES: dict[str, type[Event]] = {
+    str(kind.__struct_config__.tag): kind
+    for kind in (
+        Header,
+        TensorDeclare,
+        TensorProduce,
+        TensorRelease,
+        TensorUse,
+        Scope,
+        ScopeFinish,
+        Step,
+        SessionStart,
+        SessionEnd,
+        Stack,
+        Anomaly,
+        Note,
+        DeviceInfo,
+        SegmentAlloc,
+        SegmentFree,
+        ReservedTotal,
+        ReleaseComplete,
+        OutOfMemory,
+        Operator,
+    )
+}

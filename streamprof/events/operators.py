@@ -1,0 +1,37 @@
+"""Operator calls, with their times and traffic."""
+
+from msgspec import Struct
+
+from streamprof.events.base import TimedEvent
+
+
+class Timing(Struct, omit_defaults=True, gc=False):
+    """One thread's or device's share of a call, in seconds."""
+
+    start: float
+    end: float
+    kern: float | None = None  # when the kernel itself began
+
+
+class Operator(TimedEvent, tag="operator"):
+    """One call of an operator, reported when it has finished."""
+
+    name: str
+    type: str | None = None  # the name, if absent
+    id: str | None = None
+    tid: int = 0
+    scope: str | None = None  # stands in for the thread's open scopes
+    host_ns: int | None = None
+    self_host_ns: int | None = None
+    device_ns: int | None = None  # the kernels that it and its callees launched
+    self_device_ns: int | None = None
+    host: tuple[Timing, ...] = ()  # per thread, in place of `host_ns`
+    device: tuple[Timing, ...] = ()  # per device, in place of `device_ns`
+    computation: int | None = None
+    memory: int | None = None  # bytes read and written
+    net_bytes: int | None = None  # allocated less freed during the call
+    self_net_bytes: int | None = None
+    input_shapes: tuple[tuple[int, ...], ...] | None = None
+    output_shapes: tuple[tuple[int, ...], ...] | None = None
+    input_dtypes: tuple[str | None, ...] | None = None
+    input_strides: tuple[tuple[int, ...] | None, ...] | None = None

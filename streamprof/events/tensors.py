@@ -1,0 +1,69 @@
+"""The life of a tensor, and the scopes and steps around it."""
+
+from typing import Literal
+
+from streamprof.events.base import Address, Size, TimedEvent
+
+
+class TensorDeclare(TimedEvent, tag="declare"):
+    """Names a tensor, usually before it has memory."""
+
+    id: int
+    name: str
+    category: str | None = None
+
+
+class TensorProduce(TimedEvent, tag="produce"):
+    """The tensor now holds memory: `size` bytes, or the span of its layout."""
+
+    id: int
+    size: Size | None = None
+    addr: Address | None = None
+    device: str = "cpu"
+    name: str | None = None
+    tid: int = 0
+    dtype: str | None = None
+    shape: tuple[Size, ...] | None = None
+    strides: tuple[int, ...] | None = None
+    base: int | None = None
+    category: str | None = None
+    scope: str | None = None  # stands in for the thread's open scopes
+    stack: int | None = None
+    op: str | None = None
+    stream: int | None = None
+    unpadded: Size | None = None  # where dtype and shape do not give it
+    preexisting: bool = False  # older than the recording
+    only: Literal["count", "draw"] | None = None  # has no chunk; adds no bytes
+
+
+class TensorRelease(TimedEvent, tag="release"):
+    """The tensor no longer holds memory."""
+
+    id: int
+    pending: bool = False  # the allocator cannot reuse it before a `release_complete`
+
+
+class TensorUse(TimedEvent, tag="use"):
+    """An operator that read or wrote these tensors has finished."""
+
+    ids: tuple[int, ...]
+
+
+class Scope(TimedEvent, tag="scope"):
+    """Opens a scope on thread `tid`."""
+
+    name: str
+    tid: int = 0
+
+
+class ScopeFinish(TimedEvent, tag="scope_finish"):
+    """Closes the innermost scope of that name on thread `tid`."""
+
+    name: str
+    tid: int = 0
+
+
+class Step(TimedEvent, tag="step"):
+    """An iteration begins."""
+
+    step: int

@@ -1,0 +1,1 @@
+"""Writers of other tools' formats, and of our own log."""

@@ -1,0 +1,1 @@
+"""Handlers keep state from events. Each answers one question."""

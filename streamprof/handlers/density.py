@@ -1,0 +1,149 @@
+"""A fixed-size grid of how full address x time is, for the chunks that are not drawn one by one.
+
+Rows exist only for the address cells that were ever touched, since real heaps lie terabytes
+apart. Cells double in either direction when there would be too many.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamprof.handlers.curve import elapsed, shift_to_fit
+from streamprof.snapshot.history import Density
+
+ROWS = 256
+COLUMNS = 512
+LEVELS = 8
+
+Unsigned = NDArray[np.uint64]
+Floats = NDArray[np.float64]
+_TOP = np.uint64(2**64 - 1)
+
+
+class Boxes(NamedTuple):
+    """Chunks as columns."""
+
+    address: Unsigned
+    size: NDArray[np.int64]
+    start: NDArray[np.int64]
+    end: NDArray[np.int64]
+
+    def where(self, keep: NDArray[np.bool_] | NDArray[np.intp]) -> "Boxes":
+        return Boxes(self.address[keep], self.size[keep], self.start[keep], self.end[keep])
+
+
+def _touched_cells(first: Unsigned, last: Unsigned) -> Unsigned | None:
+    """All cells in these inclusive ranges, or None if they are more than the rows."""
+    first, last = np.sort(first), np.sort(last)
+    opens = np.concatenate(([True], first[1:] > last[:-1]))
+    first, last = first[opens], last[np.append(opens[1:], True)]
+    if (last - first).sum(dtype=np.float64) + len(first) > ROWS:
+        return None
+    lengths = (last - first).astype(np.int64) + 1
+    offsets = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return np.repeat(first, lengths) + offsets.astype(np.uint64)
+
+
+class DensityGrid:
+    def __init__(self, start: int) -> None:
+        self._start = start
+        self._time_shift = 0
+        self._address_shift = 0
+        self._cells: Unsigned = np.zeros(0, np.uint64)
+        # Differences along both axes, so that a box of any size touches only its corners.
+        self._corners: Floats = np.zeros((ROWS + 2, COLUMNS + 2))
+
+    def add(self, boxes: Boxes) -> None:
+        """Adds boxes, none of them empty."""
+        if not len(boxes.size):
+            return
+        low = boxes.address
+        high = low + np.minimum(boxes.size.view(np.uint64) - np.uint64(1), _TOP - low)
+        self._fit_time(int(boxes.end.max()))
+        rows = self._rows_of(low)
+        if rows is None or not self._covers(rows, low, high):
+            self._fit_addresses(low, high)
+            rows = np.searchsorted(self._cells, low >> np.uint64(self._address_shift))
+        row_bytes, bucket = 1 << self._address_shift, float(1 << self._time_shift)
+        bottom = rows + (low & np.uint64(row_bytes - 1)) / float(row_bytes)
+        top = np.minimum(bottom + boxes.size / float(row_bytes), ROWS)
+        left = elapsed(boxes.start, self._start) / bucket
+        right = elapsed(boxes.end, self._start) / bucket
+        flat = self._corners.reshape(-1)
+        columns = [*_split(left, 1), *_split(right, -1)]
+        for row, row_weight in (*_split(bottom, 1), *_split(top, -1)):
+            row *= COLUMNS + 2
+            for column, column_weight in columns:
+                np.add.at(flat, row + column, row_weight * column_weight)
+
+    def _rows_of(self, addresses: Unsigned) -> NDArray[np.intp] | None:
+        cells = addresses >> np.uint64(self._address_shift)
+        rows = np.searchsorted(self._cells, cells)
+        known = rows.max() < len(self._cells) and (self._cells[rows] == cells).all()
+        return rows if known else None
+
+    def _covers(self, rows: NDArray[np.intp], low: Unsigned, high: Unsigned) -> bool:
+        shift = np.uint64(self._address_shift)
+        further = (high >> shift) - (low >> shift)
+        if further.max() >= ROWS:
+            return False
+        last_rows = rows + further.astype(np.intp)
+        return bool(
+            last_rows.max() < len(self._cells) and (self._cells[last_rows] == high >> shift).all()
+        )
+
+    def _coverage(self) -> Floats:
+        return self._corners.cumsum(axis=0).cumsum(axis=1)
+
+    def _store(self, coverage: Floats) -> None:
+        self._corners = np.diff(np.diff(coverage, axis=0, prepend=0), axis=1, prepend=0)
+
+    def _fit_time(self, end: int) -> None:
+        shift = shift_to_fit(end - self._start, COLUMNS)
+        if shift > self._time_shift:
+            doublings = shift - self._time_shift
+            merged = np.zeros_like(self._corners)
+            np.add.at(merged.T, np.arange(COLUMNS + 2) >> doublings, self._coverage().T)
+            self._store(merged / 2.0**doublings)
+            self._time_shift = shift
+
+    def _fit_addresses(self, low: Unsigned, high: Unsigned) -> None:
+        # No shift that leaves the largest box more than all the rows can do.
+        shift = max(self._address_shift, shift_to_fit(int((high - low).max()), ROWS) - 1)
+        while True:
+            old = self._cells >> np.uint64(shift - self._address_shift)
+            cells = _touched_cells(
+                np.append(low >> np.uint64(shift), old), np.append(high >> np.uint64(shift), old)
+            )
+            if cells is not None:
+                break
+            shift += 1
+        merged = np.zeros_like(self._corners)
+        np.add.at(merged, np.searchsorted(cells, old), self._coverage()[: len(old)])
+        self._store(merged / 2.0 ** (shift - self._address_shift))
+        self._cells, self._address_shift = cells, shift
+
+    def result(self, end: int, packed: bool) -> Density | None:
+        if not len(self._cells):
+            return None
+        self._fit_time(end)
+        columns = ((end - self._start) >> self._time_shift) + 1
+        coverage = self._coverage()[: len(self._cells), :columns]
+        # Rounds up, from an odd threshold, so that float noise never decides a level.
+        levels = np.clip(coverage * LEVELS + 0.99937, 0, LEVELS).astype(np.uint8) + ord("0")
+        return Density(
+            start=self._start,
+            bucket=1 << self._time_shift,
+            row_bytes=1 << self._address_shift,
+            rows=[cell << self._address_shift for cell in self._cells.tolist()],
+            levels=[row.tobytes().decode() for row in levels],
+            packed=packed,
+        )
+
+
+def _split(edges: Floats, sign: int) -> list[tuple[NDArray[np.intp], Floats]]:
+    """Shares each edge between the two cells around it."""
+    cells = edges.astype(np.intp)
+    beyond = (edges - cells) * sign
+    return [(cells, sign - beyond), (cells + 1, beyond)]

@@ -1,0 +1,277 @@
+"""The ledger of live tensors, which the other handlers read.
+
+This is the hot path. Most tensors die young, so an event costs a few dictionary operations
+here, and other handlers learn of it in the cheapest way that serves them:
+
+- `batch_listeners` get a device's changes, thousands at a time, for NumPy;
+- `survivor_listeners` get only the tensors that are still live when someone calls `settle`;
+- `watchers` get every allocation and free at once, and should join only when the input needs it.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
+from operator import attrgetter
+from typing import Protocol
+
+from streamprof.errors import InputError
+from streamprof.events import DeviceInfo, Step, TensorDeclare, TensorProduce, TensorRelease
+from streamprof.events.base import INT64_MAX
+from streamprof.handlers.anomalies import Anomalies
+from streamprof.handlers.base import Handler
+from streamprof.handlers.extent import ADDRESS_LIMIT, extent_of
+from streamprof.handlers.scopes import ScopeNode, ScopeStacks, fold_counters
+from streamprof.handlers.stacks import StackTable
+from streamprof.handlers.tensor import Clock, DeviceState, ScopeAccount, Tensor, category_of
+from streamprof.snapshot import Device, Snapshot
+from streamprof.text import OTHER
+
+MAX_DEVICES = 256
+MAX_CATEGORIES = 16  # curves in the timeline
+MAX_DECLARED = 2**17  # declarations that wait for their produce
+REMEMBERED_NAMES = 2**13  # declarations of released tensors, in case the id comes back
+
+
+class Watcher(Protocol):
+    def allocated(self, tensor: Tensor) -> None: ...
+    def freed(self, tensor: Tensor) -> None: ...
+
+
+class SurvivorListener(Protocol):
+    def survived(self, tensors: list[Tensor]) -> None: ...
+    def survivor_freed(self, tensor: Tensor) -> None: ...
+
+
+class LiveState(Handler):
+    def __init__(self) -> None:
+        self.clock = Clock()
+        self.anomalies = Anomalies()
+        self.scopes = ScopeStacks(self.anomalies)
+        self.stacks = StackTable(self.anomalies)
+        self.devices: dict[str, DeviceState] = {}
+        self.tensors: dict[int, Tensor] = {}  # by id, in the order of birth, views too
+        self.categories: dict[str | None, int] = {None: 0}
+        self.step: int | None = None
+        self.serial = 0
+
+        self.batch_listeners: list[Callable[[DeviceState], None]] = []
+        self.survivor_listeners: list[SurvivorListener] = []
+        self.watchers: list[Watcher] = []
+
+        self._settled_serial = 0
+        self._orphans: dict[int, Tensor] = {}  # released, but kept by a view; by serial
+        self._declared: dict[int, TensorDeclare] = {}
+        self._retired: dict[int, TensorDeclare] = {}
+        self._retired_earlier: dict[int, TensorDeclare] = {}
+
+    def device(self, name: str) -> DeviceState:
+        if name not in self.devices:
+            if len(self.devices) >= MAX_DEVICES:
+                raise InputError(f"more than {MAX_DEVICES} devices; write one log for each process")
+            self.devices[name] = DeviceState(name)
+        return self.devices[name]
+
+    def on_device(self, event: DeviceInfo) -> None:
+        device = self.device(event.device)
+        device.capacity = event.capacity or device.capacity
+        device.model = event.model or device.model
+
+    def on_step(self, event: Step) -> None:
+        self.step = event.step
+
+    def on_declare(self, event: TensorDeclare) -> None:
+        self._declared[event.id] = event
+        if event.id in self.tensors:
+            tensor = self.tensors[event.id]
+            if not tensor.name:  # a late name; a named tensor's successor gets it otherwise
+                tensor.declaration = self._declared.pop(event.id)
+
+    def on_produce(self, event: TensorProduce) -> None:
+        tensor_id = event.id
+        if tensor_id in self.tensors:
+            self.anomalies.repaired(
+                "duplicate_produce", "a live id was produced again; the older tensor was released"
+            )
+            self.on_release(TensorRelease(event.t, tensor_id))
+        declaration = (
+            self._declared.pop(tensor_id, None)
+            or self._retired.get(tensor_id)
+            or self._retired_earlier.get(tensor_id)
+        )
+        scopes = self.scopes
+        if event.scope is None:
+            node = scopes.innermost.get(event.tid, scopes.root)
+        else:
+            node = scopes.named(event.scope)
+        account = node.accounts.get(event.device) or self._open_account(node, event.device)
+        self.serial = serial = self.serial + 1
+        size, address = event.size, event.addr
+        tensor = self.tensors[tensor_id] = Tensor(
+            event, declaration, size or 0, address, serial, node.path, account, self.step, 0
+        )
+        if (
+            size is None
+            or address is None
+            or address >= ADDRESS_LIMIT
+            or event.strides is not None
+            or event.base is not None
+            or event.only is not None
+        ) and not self._place(tensor):
+            return
+        if event.category or event.preexisting or (declaration and declaration.category):
+            tensor.category_code = self._category_code(category_of(event, declaration))
+
+        size = tensor.size
+        account.live_bytes = held = account.live_bytes + size
+        if held > account.peak_bytes:
+            account.peak_bytes = held
+        device = account.device
+        device.live_bytes = total = device.live_bytes + size
+        device.changes += (event.t, size, tensor.category_code)
+        if total > device.high_water:
+            device.high_water = total
+            if total > device.peak_bytes:
+                _set_peak(device, tensor)
+        if self.watchers:
+            for watcher in self.watchers:
+                watcher.allocated(tensor)
+
+    def on_release(self, event: TensorRelease) -> None:
+        tensor = self.tensors.pop(event.id, None)
+        if tensor is None:
+            self.anomalies.repaired(
+                "unknown_release", "a release named no live tensor and was ignored"
+            )
+            return
+        if tensor.declaration is not None:
+            self._retired[event.id] = tensor.declaration
+        if tensor.shared:
+            tensor = self._let_go(tensor, event.t)
+            if tensor is None:
+                return
+        tensor.ended = event.t
+        size, account = tensor.size, tensor.account
+        account.live_bytes -= size
+        device = account.device
+        device.live_bytes -= size
+        device.changes += (event.t, -size, tensor.category_code)
+        if tensor.address is None:
+            device.unplaced.append(tensor)
+        else:
+            device.finished.append(tensor)
+        if tensor.serial <= device.peak_serial:
+            device.freed_since_peak.append(tensor)
+        if tensor.serial <= self._settled_serial:
+            for listener in self.survivor_listeners:
+                listener.survivor_freed(tensor)
+        if self.watchers:
+            for watcher in self.watchers:
+                watcher.freed(tensor)
+
+    def _open_account(self, node: ScopeNode, device: str) -> ScopeAccount:
+        account = node.accounts[device] = self.device(device).account(fold_counters(node.path))
+        return account
+
+    def _category_code(self, category: str | None) -> int:
+        if category not in self.categories and len(self.categories) >= MAX_CATEGORIES:
+            category = OTHER
+        return self.categories.setdefault(category, len(self.categories))
+
+    def _place(self, tensor: Tensor) -> bool:
+        """Works out an unusual tensor's extent and owner, and says whether it adds bytes."""
+        event = tensor.event
+        address, size = extent_of(event, self.anomalies)
+        tensor.address = None if event.only == "count" else address
+        tensor.size = size or 0
+        base = None if event.base is None else self.tensors.get(event.base)
+        if base is not None and base is not tensor:
+            owner = tensor.owner = base.owner or base
+            owner.shared = True
+            owner.holders += 1
+            tensor.account = owner.account
+        elif event.only != "draw":
+            if event.base is not None:
+                self.anomalies.repaired(
+                    "unknown_base", "a view named no live base and was counted as its own memory"
+                )
+            elif size is None:
+                self.anomalies.repaired(
+                    "unknown_size",
+                    "a tensor had no size, nor a known dtype and a shape, and counts as 0 bytes",
+                    incomplete=True,
+                )
+            if tensor.address is None:
+                tensor.device.unplaced.append(tensor)
+            return True
+        tensor.shared, tensor.counted = True, False
+        if tensor.address is not None:
+            tensor.device.views[tensor.serial] = tensor
+        return False
+
+    def _let_go(self, holder: Tensor, t: int) -> Tensor | None:
+        """Takes one holder off shared memory. Returns its owner if that frees it."""
+        if not holder.counted:
+            holder.ended = t
+            if holder.device.views.pop(holder.serial, None):
+                holder.device.finished.append(holder)
+        owner = holder.owner or holder
+        owner.holders -= 1
+        if not owner.counted:
+            return None
+        if owner.holders == 0:
+            self._orphans.pop(owner.serial, None)
+            return owner
+        if holder is owner:
+            self._orphans[owner.serial] = owner
+        return None
+
+    def owners(self, after_serial: int = 0) -> Iterator[Tensor]:
+        """The tensors that hold memory now and were born after that serial, in no set order."""
+        young = takewhile(lambda t: t.serial > after_serial, reversed(self.tensors.values()))
+        yield from filter(attrgetter("counted"), young)
+        yield from (tensor for tensor in self._orphans.values() if tensor.serial > after_serial)
+
+    def settle(self) -> None:
+        """Hands the tensors that have survived since the last call to `survivor_listeners`."""
+        survivors = sorted(self.owners(self._settled_serial), key=attrgetter("serial"))
+        self._settled_serial = self.serial
+        if survivors:
+            for listener in self.survivor_listeners:
+                listener.survived(survivors)
+
+    def flush(self) -> None:
+        """Hands each device's changes to `batch_listeners`."""
+        for device in self.devices.values():
+            if device.changes or device.finished:
+                for listener in self.batch_listeners:
+                    listener(device)
+                device.changes, device.finished, device.unplaced = [], [], []
+
+    def forget_names(self) -> None:
+        """Keeps the declarations of tensors that are not live within their limits."""
+        if len(self._retired) >= REMEMBERED_NAMES:
+            self._retired_earlier, self._retired = self._retired, {}
+        if len(self._declared) > MAX_DECLARED:
+            for tensor_id in list(islice(self._declared, len(self._declared) - MAX_DECLARED)):
+                del self._declared[tensor_id]
+            self.anomalies.note(
+                f"Over {MAX_DECLARED:,} declarations waited for memory; the oldest were dropped."
+            )
+
+    def report(self, snapshot: Snapshot) -> None:
+        snapshot.events = self.clock.events
+        snapshot.origin = self.clock.origin
+        if self.clock.started:
+            snapshot.start, snapshot.t = self.clock.start, self.clock.now
+        snapshot.devices = {
+            name: Device(live_bytes=state.live_bytes, capacity=state.capacity, model=state.model)
+            for name, state in self.devices.items()
+        }
+
+
+def _set_peak(device: DeviceState, tensor: Tensor) -> None:
+    if device.live_bytes > INT64_MAX:
+        raise InputError(f"live bytes on {device.name!r} pass 2^63; check the input's sizes")
+    device.peak_bytes = device.live_bytes
+    device.peak_serial = tensor.serial
+    device.peak_tensor = tensor
+    device.freed_since_peak.clear()

@@ -1,0 +1,94 @@
+"""Each thread's stack of open scopes."""
+
+from __future__ import annotations
+
+import re
+
+from streamprof.errors import InputError
+from streamprof.events import Scope, ScopeFinish
+from streamprof.handlers.anomalies import Anomalies
+from streamprof.handlers.base import Handler
+from streamprof.handlers.tensor import ScopeAccount
+from streamprof.text import shorten
+
+MAX_DEPTH = 10_000
+MAX_OPEN = 200_000
+MAX_PATH = 4096
+_CACHED_NODES = 8192
+_COUNTER = re.compile(r"(?<=#)\d+|(?<=\[)\d+(?=\])|(?<=step)([ _-]?)\d+", re.IGNORECASE)
+
+
+def fold_counters(scope: str) -> str:
+    """Makes the scopes of all iterations one: `ProfilerStep#7/fc[12]` is `ProfilerStep#*/fc[*]`."""
+    return _COUNTER.sub(r"\1*", scope)
+
+
+class ScopeNode:
+    """One path of scopes."""
+
+    __slots__ = ("accounts", "depth", "name", "parent", "path")
+
+    def __init__(self, name: str, path: str, parent: ScopeNode | None) -> None:
+        self.name = name
+        self.path = path
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.accounts: dict[str, ScopeAccount] = {}  # by device
+
+
+class ScopeStacks(Handler):
+    def __init__(self, anomalies: Anomalies) -> None:
+        self._anomalies = anomalies
+        self.root = ScopeNode("", "", None)
+        self.innermost: dict[int, ScopeNode] = {}  # by thread
+        self._nodes: dict[object, ScopeNode] = {}
+        self._open = 0
+
+    def path(self, tid: int) -> str:
+        return self.innermost.get(tid, self.root).path
+
+    def named(self, path: str) -> ScopeNode:
+        """The node of a path that an event spells out."""
+        return self._nodes.get(path) or self._remember(path, "", path, None)
+
+    def on_scope(self, event: Scope) -> None:
+        parent = self.innermost.get(event.tid, self.root)
+        key = (parent, event.name)
+        node = self._nodes.get(key)
+        if node is None:
+            path = f"{parent.path}/{event.name}" if parent.depth else event.name
+            node = self._remember(key, event.name, path, parent)
+        self.innermost[event.tid] = node
+        self._open += 1
+        if node.depth > MAX_DEPTH or self._open > MAX_OPEN:
+            raise InputError(
+                f"scope depth is over the limit of {MAX_DEPTH:,} on a thread or {MAX_OPEN:,} in "
+                f"all, at {shorten(event.name, 60)!r}; write a scope_finish for each scope"
+            )
+
+    def on_scope_finish(self, event: ScopeFinish) -> None:
+        top = node = self.innermost.get(event.tid, self.root)
+        while node.parent and node.name != event.name:
+            node = node.parent
+        if node.parent is None:
+            self._anomalies.repaired(
+                "unmatched_scope_finish", "a scope_finish named no open scope and was ignored"
+            )
+            return
+        if node is not top:
+            self._anomalies.repaired(
+                "unclosed_scope", "a scope_finish also closed the scopes left open inside its own"
+            )
+        self._open -= top.depth - node.parent.depth
+        if node.parent is self.root:
+            del self.innermost[event.tid]
+        else:
+            self.innermost[event.tid] = node.parent
+
+    def _remember(self, key: object, name: str, path: str, parent: ScopeNode | None) -> ScopeNode:
+        if len(self._nodes) >= _CACHED_NODES:
+            self._nodes.clear()
+        if len(path) > MAX_PATH:
+            self._anomalies.note(f"Scope paths over {MAX_PATH} characters are cut in the middle.")
+        node = self._nodes[key] = ScopeNode(name, shorten(path, MAX_PATH), parent)
+        return node

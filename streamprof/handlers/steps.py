@@ -1,0 +1,63 @@
+"""Each step's peak, and the bytes left at its end."""
+
+from collections import defaultdict
+
+from streamprof.events import Step
+from streamprof.handlers.base import Handler
+from streamprof.handlers.live import LiveState
+from streamprof.handlers.tensor import DeviceState
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.history import StepRow
+
+MAX_ROWS = 4096
+
+
+def _merged(first: StepRow, second: StepRow) -> StepRow:
+    peak = max(first.peak_bytes, second.peak_bytes)
+    return StepRow(first.step, second.last_step, first.t, peak, second.end_bytes)
+
+
+class _Rows:
+    """Rows of equally many steps, merged pairwise when there are too many."""
+
+    def __init__(self) -> None:
+        self.rows: list[StepRow] = []
+        self._steps_per_row = 1
+        self._steps = 0
+
+    def add(self, row: StepRow) -> None:
+        if self._steps % self._steps_per_row:
+            self.rows[-1] = _merged(self.rows[-1], row)
+        else:
+            if len(self.rows) == MAX_ROWS:
+                self.rows = list(map(_merged, self.rows[::2], self.rows[1::2]))
+                self._steps_per_row *= 2
+            self.rows.append(row)
+        self._steps += 1
+
+
+class StepsHandler(Handler):
+    def __init__(self, live: LiveState) -> None:
+        self._live = live
+        self._current: Step | None = None
+        self._rows: dict[DeviceState, _Rows] = defaultdict(_Rows)
+
+    def on_step(self, event: Step) -> None:
+        for device in self._live.devices.values():
+            if self._current:
+                self._rows[device].add(_row(self._current, device))
+            # Before a device's first tensor, even an empty one must be able to set the peak.
+            device.high_water = min(device.live_bytes, device.peak_bytes)
+        self._current = event
+
+    def report(self, snapshot: Snapshot) -> None:
+        if self._current:
+            for name, device in self._live.devices.items():
+                snapshot.devices[name].steps = [
+                    *self._rows[device].rows,
+                    _row(self._current, device),
+                ]
+
+
+def _row(step: Step, device: DeviceState) -> StepRow:
+    return StepRow(step.step, step.step, step.t, max(device.high_water, 0), device.live_bytes)

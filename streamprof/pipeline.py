@@ -1,0 +1,155 @@
+"""The one way through: input, reader, collector, snapshot."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from streamprof.collector import Collector
+from streamprof.events import Event, Note
+from streamprof.events.base import NO_TIME
+from streamprof.readers import SAVED_SNAPSHOT, AnyPath, Batches, open_input, read_events
+from streamprof.readers.source import Progress, ReadOptions
+from streamprof.snapshot import Snapshot, decode_snapshot
+from streamprof.units import format_moment, parse_time
+
+MAX_SNAPSHOT_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Periodic:
+    """Calls `take` every so much trace time, or every so many events."""
+
+    take: Callable[[], None]
+    every: str | int | None = None
+    every_events: int | None = None
+
+
+def ticks(time: str | int, collector: Collector) -> int:
+    """A typed time on the trace's clock, which is known once its header has been read."""
+    return time if isinstance(time, int) else parse_time(time, collector.session.header.clock)
+
+
+def _first_after(events: list[Event], start: int, t: int) -> int:
+    return next((i for i in range(start, len(events)) if events[i].t > t), len(events))
+
+
+def _started(batches: Batches, collector: Collector) -> Iterator[list[Event]]:
+    """Feeds the remarks in front of the first event, and sets the clock to that event's time."""
+    clock = collector.live.clock
+    for batch in batches:
+        if not clock.started:
+            first = _first_after(batch, 0, NO_TIME)
+            collector.feed_batch(batch[:first])
+            batch = batch[first:]
+            if batch:
+                clock.start = clock.now = batch[0].t
+        if batch:
+            yield batch
+
+
+def _up_to(batches: Batches, collector: Collector, until: str | int) -> Batches:
+    clock = collector.live.clock
+    for batch in batches:
+        last = clock.origin + ticks(until, collector)
+        stop = _first_after(batch, 0, last)
+        yield batch[:stop]
+        if stop < len(batch):
+            clock.now = max(clock.now, last)
+            moment = format_moment(last, clock.origin, collector.session.header.clock)
+            yield [Note(f"Stopped at {moment} as asked; the input goes on.")]
+            return
+
+
+def feed_counting(
+    events: list[Event], collector: Collector, every: int, take: Callable[[], None]
+) -> None:
+    """Feeds events, and calls `take` at each multiple of `every`."""
+    clock, position = collector.live.clock, 0
+    while position < len(events):
+        before = clock.events
+        room = every - before % every
+        collector.feed_batch(events[position : position + room])
+        position += room
+        if clock.events > before and clock.events % every == 0:
+            take()
+
+
+def _feed_timed(
+    batches: Batches, collector: Collector, every: str | int, take: Callable[[], None]
+) -> None:
+    clock, due = collector.live.clock, None
+    for batch in batches:
+        period, position = max(ticks(every, collector), 1), 0
+        due = clock.start + period if due is None else due
+        while (stop := _first_after(batch, position, due)) < len(batch):
+            collector.feed_batch(batch[position:stop])
+            clock.now = due
+            take()
+            # Periods in which nothing happened get no snapshot.
+            due += -(-(batch[stop].t - due) // period) * period
+            position = stop
+        collector.feed_batch(batch[position:])
+
+
+def feed_all(
+    batches: Batches,
+    collector: Collector,
+    until: str | int | None = None,
+    periodic: Periodic | None = None,
+) -> None:
+    batches = _started(batches, collector)
+    if until is not None:
+        batches = _up_to(batches, collector, until)
+    if periodic and periodic.every is not None:
+        _feed_timed(batches, collector, periodic.every, periodic.take)
+        return
+    for batch in batches:
+        if periodic and periodic.every_events:
+            feed_counting(batch, collector, periodic.every_events, periodic.take)
+        else:
+            collector.feed_batch(batch)
+
+
+def named(snapshot: Snapshot, source_name: str, format_name: str) -> Snapshot:
+    """Fills in what the input's header left out."""
+    snapshot.name = snapshot.name or Path(source_name).name
+    snapshot.source = snapshot.source or format_name
+    return snapshot
+
+
+def analyse(
+    path: AnyPath,
+    collector: Collector,
+    options: ReadOptions | None = None,
+    *,
+    until: str | int | None = None,
+    periodic: Periodic | None = None,
+    progress: Progress | None = None,
+    accept_saved: bool = False,
+) -> Snapshot:
+    """Replays any input into `collector`. With `accept_saved`, a saved snapshot is just loaded."""
+    options = options or ReadOptions()
+    options = replace(options, detail=options.detail or collector.wants_detail)
+    with open_input(path, options, progress) as (source, found):
+        if found is SAVED_SNAPSHOT and accept_saved:
+            return decode_snapshot(source.read_all(MAX_SNAPSHOT_BYTES), source.name)
+        feed_all(read_events(source, found, options), collector, until, periodic)
+        return named(collector.snapshot(), source.name, found.name)
+
+
+def replay(
+    path: AnyPath,
+    collector: Collector | None = None,
+    *,
+    until: str | int | None = None,
+    module: str | None = None,
+    memory_space: int = 0,
+) -> Snapshot:
+    """Reads a trace of any supported format, or a saved snapshot, and returns its snapshot.
+
+    Pass a `collector` to have your own handlers see the events. `until` is a time such as
+    "500ms", or a number of nanoseconds. `module` and `memory_space` choose within compiled input.
+    """
+    options = ReadOptions(module=module, memory_space=memory_space)
+    whole = collector is None and until is None
+    return analyse(path, collector or Collector(), options, until=until, accept_saved=whole)

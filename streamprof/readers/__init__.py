@@ -1,0 +1,118 @@
+"""Readers turn each format into the same events.
+
+A reader is a module with `recognise(head) -> bool`, which looks at the first MiB of the content,
+and `read(source, options)`, which yields lists of events in time order.
+"""
+
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from streamprof.errors import InputError
+from streamprof.events import Anomaly, Event
+from streamprof.readers import log
+from streamprof.readers.source import HEAD_BYTES, Progress, ReadOptions, Source, open_source
+
+Batches = Iterator[list[Event]]
+AnyPath = str | os.PathLike[str]
+
+
+class Format(NamedTuple):
+    name: str
+    module: str  # imported only when its turn comes
+
+
+LOG = Format("log", "log")
+SAVED_SNAPSHOT = Format("snapshot", "")
+
+# In the order of trial: the surest signs first.
+FOREIGN_FORMATS = (
+    Format("pytorch-snapshot", "torch_snapshot"),
+    Format("megengine-flow", "megengine.flow"),
+    Format("megengine-timeline", "megengine.timeline"),
+    Format("megengine-graph", "megengine.graph"),
+    Format("mxnet-profile", "mxnet.profile"),
+    Format("pytorch-trace", "torch_trace"),
+    Format("xla-capture", "xla.capture"),
+    Format("xla-module", "xla.module"),
+    Format("mxnet-plan", "mxnet.plan"),
+)
+
+_SNAPSHOT_KEYS = (rb'"version"\s*:\s*\d', rb'"anomalies"\s*:\s*\{')
+_LONGEST_PREAMBLE = 1_000_000  # lines of program output before a log's first event
+
+
+def _foreign(source: Source) -> InputError:
+    return InputError(
+        f"{source.name} is not in a format that streamprof reads; give it an event log, a PyTorch "
+        "profiler trace or memory snapshot, or a file from XLA, MegEngine or MXNet"
+    )
+
+
+def _is_saved_snapshot(head: bytes) -> bool:
+    return head.lstrip().startswith(b"{") and all(re.search(key, head) for key in _SNAPSHOT_KEYS)
+
+
+def detect(source: Source) -> Format:
+    head = source.head
+    if not head.strip(b"\0 \t\r\n") and len(head) < HEAD_BYTES:
+        cut = "is cut before its first event" if source.anomalies else "is empty"
+        raise InputError(f"{source.name} {cut}; if it is still being written, use streamprof tail")
+    if log.recognise(head):
+        return LOG
+    if _is_saved_snapshot(head):
+        return SAVED_SNAPSHOT
+    for candidate in FOREIGN_FORMATS:
+        try:
+            reader = importlib.import_module(f"{__name__}.{candidate.module}")
+        except ModuleNotFoundError:  # WIRING
+            continue
+        if reader.recognise(head):
+            return candidate
+    # Program output may fill the whole head; `read_events` gives up if no event follows.
+    if log.recognise_among_text(head) or (len(head) >= HEAD_BYTES and b"\0" not in head):
+        return LOG
+    raise _foreign(source)
+
+
+@contextmanager
+def open_input(
+    path: AnyPath, options: ReadOptions, progress: Progress | None = None
+) -> Iterator[tuple[Source, Format]]:
+    """Opens a file, standard input or an XLA dump folder, and finds its format."""
+    if Path(path).is_dir():
+        from streamprof.readers.xla.dump import find_module_file
+
+        path = find_module_file(Path(path), options)
+    with open_source(path, progress) as source:
+        yield source, detect(source)
+
+
+def read_events(source: Source, found: Format, options: ReadOptions) -> Batches:
+    if found is SAVED_SNAPSHOT:
+        raise InputError(
+            f"{source.name} is a saved snapshot, which holds results but no events; "
+            "give this command the trace that it came from"
+        )
+    batches: Batches = importlib.import_module(f"{__name__}.{found.module}").read(source, options)
+    if found is LOG and not log.recognise(source.head):
+        batches = _only_if_events(batches, source)
+    yield from batches
+    yield list(source.anomalies)
+
+
+def _only_if_events(batches: Batches, source: Source) -> Batches:
+    skipped = 0
+    for batch in batches:
+        yield batch
+        if not all(isinstance(event, Anomaly) for event in batch):
+            yield from batches
+            return
+        skipped += len(batch)
+        if skipped > _LONGEST_PREAMBLE:
+            break
+    raise _foreign(source)

@@ -1,0 +1,173 @@
+"""Undoes compression and text encodings, one bounded block at a time.
+
+An empty block means that a growing input has nothing new yet. Every stage passes it on.
+"""
+
+import codecs
+import itertools
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from streamprof.events import Anomaly
+
+BLOCK_BYTES = 256 * 1024
+MAX_WRAPPERS = 4
+
+Blocks = Iterator[bytes]
+Report = Callable[[Anomaly], None]
+
+_GZIP = b"\x1f\x8b"
+_ZSTD = b"\x28\xb5\x2f\xfd"
+_ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after any first byte from 0x50 to 0x5f
+
+
+class _Inflater(Protocol):
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def needs_input(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, max_length: int) -> bytes: ...
+
+
+class _GzipMember:
+    """zlib's decompressor, with the interface that the newer ones share."""
+
+    def __init__(self) -> None:
+        self._zlib = zlib.decompressobj(wbits=31)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        output = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        self.needs_input = not self._zlib.unconsumed_tail and len(output) < max_length
+        return output
+
+
+def zstd_module() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
+
+
+def _codec(magic: bytes) -> tuple[Callable[[], _Inflater], type[Exception]] | None:
+    if magic.startswith(_GZIP):
+        return _GzipMember, zlib.error
+    if magic == _ZSTD or (magic[1:] == _ZSTD_SKIPPABLE and magic[0] >> 4 == 5):
+        zstd = zstd_module()
+        window = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` needs
+        return lambda: zstd.ZstdDecompressor(options=window), zstd.ZstdError
+    return None
+
+
+def _inflated(
+    blocks: Blocks, new_member: Callable[[], _Inflater], failure: type[Exception], report: Report
+) -> Blocks:
+    member: _Inflater | None = None
+    try:
+        for data in blocks:
+            if not data:
+                yield b""
+            while data or (member and not member.needs_input):
+                member = member or new_member()
+                output, data = member.decompress(data, BLOCK_BYTES), b""
+                if member.eof:
+                    data, member = member.unused_data, None
+                if output:
+                    yield output
+    except failure:
+        text = "the compressed data is damaged; what came before the damage was read"
+        report(Anomaly("damaged_compression", text, incomplete=True))
+        return
+    if member:
+        text = "the compressed data ends early; what came before was read"
+        report(Anomaly("cut_compression", text, incomplete=True))
+
+
+def _small_pieces(blocks: Blocks) -> Blocks:
+    """A decompressor that meets damage loses that call's output, so each call gets little."""
+    for block in blocks:
+        for start in range(0, len(block) or 1, 16384):
+            yield block[start : start + 16384]
+
+
+def _zeros_apart(blocks: Blocks, report: Report) -> Blocks:
+    """Holds back zeros until more data shows that they are not a zero-filled tail.
+
+    Inflating such a tail would invent text. The few zeros that end a whole stream still pass.
+    """
+    zeros = 0
+    for block in blocks:
+        data = block.rstrip(b"\0")
+        if data or (not block and zeros <= 8):
+            while zeros:
+                yield bytes(min(zeros, BLOCK_BYTES))
+                zeros -= min(zeros, BLOCK_BYTES)
+        if data or not block:
+            yield data
+        zeros += len(block) - len(data)
+    if zeros > 16:
+        report(Anomaly("zero_filled", "the input ends in zero bytes", incomplete=True))
+    elif zeros:
+        yield bytes(zeros)
+
+
+def _text_encoding(first: bytes) -> str | None:
+    if first.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(first) == 4 and first[0] in b"{[<\r\n " and first[1] == first[3] == 0 and first[2]:
+        return "utf-16-le"
+    if len(first) == 4 and first[1] in b"{[<\r\n " and first[0] == first[2] == 0 and first[3]:
+        return "utf-16-be"
+    return None
+
+
+def _transcoded(blocks: Blocks, encoding: str) -> Blocks:
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+    for block in blocks:
+        text = decoder.decode(block)
+        if text or not block:
+            yield text.encode()
+    if rest := decoder.decode(b"", final=True):
+        yield rest.encode()
+
+
+class Decoded:
+    """The plain UTF-8 or binary content of a stream of blocks."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.anomalies: list[Anomaly] = []  # whole once the blocks are exhausted
+        self.transformed = False
+        self.blocks = self._unwrap(blocks, MAX_WRAPPERS)
+
+    def _unwrap(self, blocks: Blocks, wrappers: int) -> Blocks:
+        first = b""
+        for block in blocks:
+            first += block
+            if len(first) >= 4:
+                break
+            if not block:
+                yield b""
+        if not first:
+            return
+        whole = itertools.chain([first], blocks)
+        codec = _codec(first[:4]) if wrappers else None
+        encoding = _text_encoding(first[:4])
+        self.transformed |= bool(codec or encoding or first.startswith(codecs.BOM_UTF8))
+        if codec:
+            report = self.anomalies.append
+            pieces = _small_pieces(_zeros_apart(whole, report))
+            yield from self._unwrap(_inflated(pieces, *codec, report), wrappers - 1)
+        elif encoding:
+            yield from _transcoded(whole, encoding)
+        else:
+            if first := first.removeprefix(codecs.BOM_UTF8):
+                yield first
+            yield from blocks

@@ -1,0 +1,136 @@
+"""streamprof's own event log: JSON Lines."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Union
+
+import msgspec
+import numpy as np
+
+from streamprof.errors import InputError
+from streamprof.events import EVENT_TYPES, Anomaly, Event
+from streamprof.events.base import NO_TIME, TimedEvent
+from streamprof.readers.log_repair import (
+    MAX_NESTING,
+    repair_line,
+    too_deep,
+    unreadable_line,
+)
+from streamprof.readers.source import ReadOptions, Source
+
+MAX_LINE_BYTES = 16 * 1024 * 1024
+
+# These are rare, and need a look: at the version, or at values of any type and depth.
+_CHECKED_KINDS = ("header", "session_start", "device")
+_STRICT_TYPES = tuple(kind for name, kind in EVENT_TYPES.items() if name not in _CHECKED_KINDS)
+_STRICT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(Union[_STRICT_TYPES])  # noqa: UP007
+_STRICT_FAILURES = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_KIND = re.compile(rb'"ev"\s*:\s*"')
+_FIRST_LINE = re.compile(rb'\s*\{[^\n]{0,4096}?"ev"\s*:\s*"')
+
+
+def recognise(head: bytes) -> bool:
+    return bool(_FIRST_LINE.match(head)) and b'"traceEvents"' not in head[:4096]
+
+
+def recognise_among_text(head: bytes) -> bool:
+    return bool(_KIND.search(head))
+
+
+class LogDecoder:
+    """Takes bytes as they come, and gives the events of the lines that are whole."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+        self._skipping = False  # the rest of an overlong line of program output
+        self._lines = 0
+        self._latest = 0
+        self._saw_zeros = False
+
+    def feed(self, block: bytes) -> list[Event]:
+        if b"\0" in block:
+            # What a crash left unwritten.
+            self._saw_zeros = True
+            block = block.replace(b"\0", b"")
+        end = block.rfind(b"\n") + 1
+        if not end:
+            self._hold(block)
+            return []
+        first = block.find(b"\n")
+        self._hold(block[:first])
+        events: list[Event] = []
+        if self._skipping:
+            self._skipping = False
+            events.append(unreadable_line(self._lines + 1, "it is not an event"))
+        self._partial += memoryview(block)[first:end]
+        lines, self._partial = self._partial, bytearray(memoryview(block)[end:])
+        return events + self._decode(lines) if events else self._decode(lines)
+
+    def finish(self) -> list[Event]:
+        """The input has ended: a last line without its newline is whole or cut."""
+        last = bytes(self._partial)
+        events = self.feed(b"\n") if last or self._skipping else []
+        if last.lstrip().startswith(b"{") and [getattr(e, "name", 0) for e in events] == [
+            "unreadable_line"
+        ]:
+            events = [Anomaly("cut_line", "the input ends inside a line", incomplete=True)]
+        if self._saw_zeros:
+            text = "runs of zero bytes, as a crash leaves them, were skipped"
+            events.append(Anomaly("zero_filled", text, incomplete=True))
+        return events
+
+    def _hold(self, piece: bytes) -> None:
+        if self._skipping:
+            return
+        self._partial += piece
+        if len(self._partial) > MAX_LINE_BYTES:
+            if _FIRST_LINE.match(self._partial):
+                raise self._over_limit(f"is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
+            self._skipping, self._partial = True, bytearray()
+
+    def _over_limit(self, how: str) -> InputError:
+        return InputError(f"line {self._lines + 1:,} {how}; shorten or remove it")
+
+    def _decode(self, lines: bytearray) -> list[Event]:
+        count = int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))
+        try:
+            events: list[Event] = _STRICT.decode_lines(lines)
+        except _STRICT_FAILURES:
+            events = []
+        if len(events) == count:
+            self._lines += count
+        else:
+            events = []
+            for line in bytes(lines).split(b"\n")[:-1]:
+                self._decode_line(line, events)
+                self._lines += 1
+        self._latest = _latest_time(events, self._latest)
+        return events
+
+    def _decode_line(self, line: bytes, events: list[Event]) -> None:
+        try:
+            events.append(_STRICT.decode(line))
+            return
+        except _STRICT_FAILURES:
+            pass
+        if not too_deep(line):
+            repaired = repair_line(line, self._lines + 1)
+        elif _KIND.search(line):
+            raise self._over_limit(f"is nested deeper than the limit of {MAX_NESTING} levels")
+        else:
+            repaired = [unreadable_line(self._lines + 1, "it is not an event")]
+        for event in repaired:
+            if isinstance(event, TimedEvent) and event.t == NO_TIME + 1:
+                event.t = _latest_time(events, self._latest)
+            events.append(event)
+
+
+def _latest_time(events: list[Event], otherwise: int) -> int:
+    return next((event.t for event in reversed(events) if event.t != NO_TIME), otherwise)
+
+
+def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
+    decoder = LogDecoder()
+    for block in source.blocks():
+        yield decoder.feed(block)
+    yield decoder.finish()

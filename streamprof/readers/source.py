@@ -1,0 +1,112 @@
+"""One input as a reader sees it: decompressed, and in UTF-8 if it is text."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from streamprof.errors import InputError
+from streamprof.events import Anomaly
+from streamprof.files import scratch_file
+from streamprof.readers.decoding import BLOCK_BYTES, Blocks, Decoded
+
+HEAD_BYTES = 1024 * 1024
+STDIN = "-"
+
+Progress = Callable[[int, int | None], None]  # bytes read, and in all if known
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the caller asks of a reader. A reader ignores what does not apply to it."""
+
+    detail: bool = False  # emit every scope and operator, not just what memory figures need
+    module: str | None = None  # which compiled module or plan, where there are several
+    memory_space: int = 0
+
+
+class Source:
+    """`head` is the start of the content. Read the whole in one way, and once."""
+
+    def __init__(self, name: str, blocks: Blocks, file: IO[bytes] | None = None) -> None:
+        self.name = name
+        self._file = file
+        self._decoded = Decoded(blocks)
+        self._head_blocks: list[bytes] = []
+        self.head = b""
+
+    def fill_head(self) -> None:
+        """Reads on until the head is full, or the input ends or pauses."""
+        while len(self.head) < HEAD_BYTES and (block := next(self._decoded.blocks, b"")):
+            self._head_blocks.append(block)
+            self.head += block
+
+    @property
+    def anomalies(self) -> list[Anomaly]:
+        """Damage to the compression, known once the content has been read."""
+        return self._decoded.anomalies
+
+    def blocks(self) -> Blocks:
+        """The content from its first byte."""
+        while self._head_blocks:
+            yield self._head_blocks.pop(0)
+        yield from self._decoded.blocks
+
+    def read_all(self, limit: int) -> bytes:
+        """The whole content, for formats that cannot be streamed."""
+        content = bytearray()
+        for block in self.blocks():
+            content += block
+            if len(content) > limit:
+                raise InputError(f"{self.name} is over this format's limit of {limit:,} bytes")
+        return bytes(content)
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """The content as a file at position 0: the input itself if it can be, else a copy."""
+        if self._file is not None and not self._decoded.transformed:
+            self._file.seek(0)
+            yield self._file
+            return
+        with scratch_file() as copy:
+            copy.writelines(self.blocks())
+            copy.seek(0)
+            yield copy
+
+
+def unreadable(name: object, error: OSError) -> InputError:
+    return InputError(f"cannot read {name}: {error.strerror or error}; check the path")
+
+
+def _raw_blocks(file: IO[bytes], name: str, size: int | None, progress: Progress | None) -> Blocks:
+    done = 0
+    try:
+        while block := file.read(BLOCK_BYTES):
+            done += len(block)
+            if progress:
+                progress(done, size)
+            yield block
+    except OSError as error:
+        raise unreadable(name, error) from error
+
+
+@contextmanager
+def open_source(path: str | os.PathLike[str], progress: Progress | None = None) -> Iterator[Source]:
+    """Opens a file, or standard input for `-`."""
+    with ExitStack() as stack:
+        file: IO[bytes]
+        if str(path) == STDIN:
+            name, file, size = "standard input", sys.stdin.buffer, None
+        else:
+            name = os.fsencode(path).decode(errors="replace")
+            try:
+                file = stack.enter_context(Path(path).open("rb"))
+                size = Path(path).stat().st_size if Path(path).is_file() else None
+            except OSError as error:
+                raise unreadable(name, error) from error
+        source = Source(name, _raw_blocks(file, name, size, progress), file if size else None)
+        source.fill_head()
+        yield source

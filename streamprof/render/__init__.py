@@ -1,0 +1,1 @@
+"""Renderers draw finished results. They never see events."""

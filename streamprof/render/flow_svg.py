@@ -1,0 +1,2 @@
+def snapshot_svg(s):
+    return "<!-- streamprof "

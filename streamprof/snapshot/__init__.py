@@ -1,0 +1,119 @@
+"""The plain, versioned result that every output is made from."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from streamprof.errors import InputError
+from streamprof.events import Frame
+from streamprof.files import dump_json
+from streamprof.snapshot.allocator import FailedRequest, Reserved
+from streamprof.snapshot.findings import Finding
+from streamprof.snapshot.history import Flow, StepRow, Timeline
+from streamprof.snapshot.holdings import Peak, ScopePeak, TensorInfo
+from streamprof.units import format_moment
+from streamprof.version import GENERATOR, SNAPSHOT_VERSION
+
+
+class Session(Struct):
+    """What the run is. Its status is unknown until it has ended."""
+
+    hparams: dict[str, Any] = {}
+    model_uri: str | None = None
+    monitor_url: str | None = None
+    group_name: str = ""
+    start_time_secs: float | None = None
+    end_time_secs: float | None = None
+    status: Literal["unknown", "success", "failure"] = "unknown"
+
+
+class Device(Struct):
+    """One device's memory."""
+
+    live_bytes: int = 0
+    live_count: int = 0
+    peak: Peak = field(default_factory=Peak)
+    capacity: int | None = None
+    model: str | None = None
+    largest: list[TensorInfo] = []
+    oldest: list[TensorInfo] = []
+    scopes: list[ScopePeak] = []
+    steps: list[StepRow] = []
+    reserved: Reserved | None = None
+    oom_count: int = 0
+    ooms: list[FailedRequest] = []
+    timeline: Timeline = field(default_factory=Timeline)
+    flow: Flow = field(default_factory=Flow)
+
+
+class Snapshot(Struct):
+    """Everything known after `events` events, which run from `start` to `t`."""
+
+    version: int = SNAPSHOT_VERSION
+    generator: str = GENERATOR
+    events: int = 0
+    complete: bool = True
+    anomalies: dict[str, int] = {}
+    warnings: list[str] = []  # the anomalies in words
+    notes: list[str] = []
+    name: str | None = None
+    source: str | None = None
+    measure: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    clock: Literal["ns", "point"] = "ns"
+    origin: int = 0  # what shown and typed times count from
+    start: int = 0
+    t: int = 0
+    session: Session | None = None
+    findings: list[Finding] = []
+    unchecked: list[str] = []  # findings that the input cannot support, and what to record
+    devices: dict[str, Device] = {}
+    stacks: dict[str, tuple[Frame, ...]] = {}  # those that the snapshot cites, by id
+    custom: dict[str, Any] = {}
+
+    def moment(self, t: int) -> str:
+        """A time of this trace in words."""
+        return format_moment(t, self.origin, self.clock)
+
+    def to_json(self) -> str:
+        return dump_json(self).decode()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON document as Python data."""
+        document: dict[str, Any] = msgspec.json.decode(dump_json(self))
+        return document
+
+    def to_svg(self) -> str:
+        from streamprof.render.flow_svg import snapshot_svg
+
+        return snapshot_svg(self)
+
+    def _repr_html_(self) -> str:
+        from streamprof.render.report import notebook_html
+
+        return notebook_html(self)
+
+    def __repr__(self) -> str:
+        peaks = {name: device.peak.bytes for name, device in self.devices.items()}
+        return f"<Snapshot events={self.events} complete={self.complete} peaks={peaks}>"
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def decode_snapshot(document: bytes, name: str) -> Snapshot:
+    try:
+        version = msgspec.json.decode(document, type=_Versioned).version
+        if version > SNAPSHOT_VERSION:
+            raise InputError(
+                f"{name} is a version {version} snapshot, but {GENERATOR} reads up to version "
+                f"{SNAPSHOT_VERSION}; upgrade streamprof"
+            )
+        return msgspec.json.decode(document, type=Snapshot)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{name} is a damaged snapshot ({error}); make it again with streamprof replay"
+        ) from error

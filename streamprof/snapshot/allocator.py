@@ -1,0 +1,58 @@
+"""Reserved memory, and failed requests."""
+
+from msgspec import Struct
+
+from streamprof.snapshot.history import Timeline
+from streamprof.snapshot.holdings import Holdings, TensorInfo
+
+
+class Pool(Struct):
+    """Segments that serve the same requests. Fragmentation is 1 - largest free block / free."""
+
+    stream: int
+    pool: str | None
+    segment_type: str | None
+    expandable: bool
+    reserved_bytes: int
+    free_bytes: int
+    largest_free_block: int
+    fragmentation: float
+
+
+class SegmentSpan(Struct):
+    """A range of addresses while it was reserved. `end` is null if it still is."""
+
+    addr: int
+    size: int
+    start: int
+    end: int | None
+
+
+class Reserved(Struct):
+    """What the allocator holds. Pools, free blocks and segments need a source with segments."""
+
+    bytes: int = 0
+    peak_bytes: int = 0
+    peak_t: int = 0
+    largest_free_block: int | None = None
+    pools: list[Pool] = []
+    timeline: Timeline | None = None
+    segments: list[SegmentSpan] = []
+
+
+class FailedRequest(Struct):
+    """An out-of-memory event, with the state at that moment."""
+
+    t: int
+    size: int | None
+    live: Holdings
+    scope: str = ""
+    step: int | None = None
+    stream: int | None = None
+    stack: int | None = None
+    line: str = ""
+    message: str | None = None
+    device_free: int | None = None
+    reserved_bytes: int | None = None
+    pools: list[Pool] = []
+    pinning: list[TensorInfo] = []  # tensors that keep the emptiest segments from being given back

@@ -1,0 +1,75 @@
+"""The folder that `-o` names: the latest snapshot and the numbered ones."""
+
+import re
+from pathlib import Path
+
+from streamprof.errors import OutputError
+from streamprof.files import dump_json, write_atomically, writing
+from streamprof.render.flow_svg import snapshot_svg
+from streamprof.render.svg import MARKER
+from streamprof.snapshot import Snapshot
+
+_NUMBERED = re.compile(r"snapshot-(\d{6,})\.(?:json|svg)")
+_OUR_JSON = re.compile(rb'\{"version":\d+,"generator":"streamprof ')
+_SUFFIXES = (".svg", ".json")  # whoever sees a new JSON file finds its picture there already
+
+
+def _is_ours(path: Path) -> bool:
+    """Goes by content, since anybody can use our names."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(200)
+    return bool(_OUR_JSON.match(head)) or MARKER.encode() in head
+
+
+def _is_foreign(path: Path) -> bool:
+    return (path.exists() or path.is_symlink()) and not _is_ours(path)
+
+
+class SnapshotFolder:
+    """Numbers go on from an earlier run's, and `keep` counts that run's snapshots too."""
+
+    def __init__(self, path: Path, keep: int | None = None) -> None:
+        self._path = path
+        self._keep = keep
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            self._refuse_foreign_latest()
+            matches = ((_NUMBERED.fullmatch(file.name), file) for file in path.iterdir())
+            self._numbers = sorted({int(m[1]) for m, file in matches if m and _is_ours(file)})
+        self._last_number = max(self._numbers, default=0)
+
+    def _pair(self, stem: str | int) -> list[Path]:
+        stem = stem if isinstance(stem, str) else f"snapshot-{stem:06d}"
+        return [self._path / f"{stem}{suffix}" for suffix in _SUFFIXES]
+
+    def _refuse_foreign_latest(self) -> None:
+        for path in filter(_is_foreign, self._pair("latest")):
+            raise OutputError(f"{path} is not streamprof's; move it, or choose another folder")
+
+    def write(self, snapshot: Snapshot, *, numbered: bool) -> None:
+        contents = (snapshot_svg(snapshot).encode(), dump_json(snapshot) + b"\n")
+        with writing(self._path):
+            self._refuse_foreign_latest()
+            targets = [self._pair("latest")]
+            if numbered and self._keep != 0:
+                targets.insert(0, self._pair(self._next_number()))
+            for pair in targets:
+                for path, content in zip(pair, contents, strict=True):
+                    write_atomically(path, content)
+            if numbered:
+                self._prune()
+
+    def _next_number(self) -> int:
+        self._last_number += 1
+        while any(map(_is_foreign, self._pair(self._last_number))):
+            self._last_number += 1
+        if self._keep is not None:
+            self._numbers.append(self._last_number)
+        return self._last_number
+
+    def _prune(self) -> None:
+        while self._keep is not None and len(self._numbers) > self._keep:
+            for path in filter(_is_ours, self._pair(self._numbers.pop(0))):
+                path.unlink()
