@@ -46,7 +46,7 @@ class Collector:
         self.add(PeakHandler(live, self.index, top))
         self.add(TimelineHandler(live))
         self.add(FlowHandler(live, self.chunks))
-        self.add(StepsHandler(live))
+        self.steps = self.add(StepsHandler(live))
         self.allocator = None
         import importlib.util  # WIRING
 

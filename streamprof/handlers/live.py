@@ -13,6 +13,8 @@ from itertools import islice, takewhile
 from operator import attrgetter
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from streamprof.errors import InputError
 from streamprof.events import DeviceInfo, Step, TensorDeclare, TensorProduce, TensorRelease
 from streamprof.events.base import INT64_MAX
@@ -82,8 +84,8 @@ class LiveState(Handler):
         self._declared[event.id] = event
         if event.id in self.tensors:
             tensor = self.tensors[event.id]
-            if not tensor.name:  # a late name; a named tensor's successor gets it otherwise
-                tensor.declaration = self._declared.pop(event.id)
+            if tensor.name in ("", event.name):  # any other name is for the id's next tensor
+                self._redeclare(tensor, self._declared.pop(event.id))
 
     def on_produce(self, event: TensorProduce) -> None:
         tensor_id = event.id
@@ -167,6 +169,19 @@ class LiveState(Handler):
             for watcher in self.watchers:
                 watcher.freed(tensor)
 
+    def _redeclare(self, tensor: Tensor, declaration: TensorDeclare) -> None:
+        """Takes a name or a category that became known only after the tensor's birth."""
+        if declaration.category is None:
+            declaration = replace(declaration, category=tensor.category)
+        elif tensor.event.category is not None:
+            tensor.event = replace(tensor.event, category=None)
+        tensor.declaration = declaration
+        old, new = tensor.category_code, self._category_code(tensor.category)
+        if tensor.counted and new != old:
+            t, tensor.category_code = declaration.t, new
+            tensor.device.changes += (t, -tensor.size, old, t, tensor.size, new)
+            tensor.device.moves.append(len(tensor.device.changes) // 3 - 2)
+
     def _open_account(self, node: ScopeNode, device: str) -> ScopeAccount:
         account = node.accounts[device] = self.device(device).account(fold_counters(node.path))
         return account
@@ -244,7 +259,7 @@ class LiveState(Handler):
             if device.changes or device.finished:
                 for listener in self.batch_listeners:
                     listener(device)
-                device.changes, device.finished, device.unplaced = [], [], []
+                device.changes, device.moves, device.finished, device.unplaced = [], [], [], []
 
     def forget_names(self) -> None:
         """Keeps the declarations of tensors that are not live within their limits."""

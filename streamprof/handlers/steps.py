@@ -1,6 +1,7 @@
 """Each step's peak, and the bytes left at its end."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from streamprof.events import Step
 from streamprof.handlers.base import Handler
@@ -41,23 +42,28 @@ class StepsHandler(Handler):
         self._live = live
         self._current: Step | None = None
         self._rows: dict[DeviceState, _Rows] = defaultdict(_Rows)
+        self.listeners: list[Callable[[DeviceState, StepRow], None]] = []  # of finished steps
+
+    def current_rows(self) -> list[tuple[DeviceState, StepRow]]:
+        """The step that is under way, on each device."""
+        if self._current is None:
+            return []
+        step, t = self._current.step, self._current.t
+        return [
+            (device, StepRow(step, step, t, max(device.high_water, 0), device.live_bytes))
+            for device in self._live.devices.values()
+        ]
 
     def on_step(self, event: Step) -> None:
+        for device, row in self.current_rows():
+            self._rows[device].add(row)
+            for listener in self.listeners:
+                listener(device, row)
         for device in self._live.devices.values():
-            if self._current:
-                self._rows[device].add(_row(self._current, device))
             # Before a device's first tensor, even an empty one must be able to set the peak.
             device.high_water = min(device.live_bytes, device.peak_bytes)
         self._current = event
 
     def report(self, snapshot: Snapshot) -> None:
-        if self._current:
-            for name, device in self._live.devices.items():
-                snapshot.devices[name].steps = [
-                    *self._rows[device].rows,
-                    _row(self._current, device),
-                ]
-
-
-def _row(step: Step, device: DeviceState) -> StepRow:
-    return StepRow(step.step, step.step, step.t, max(device.high_water, 0), device.live_bytes)
+        for device, row in self.current_rows():
+            snapshot.devices[device.name].steps = [*self._rows[device].rows, row]

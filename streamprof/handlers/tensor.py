@@ -108,6 +108,7 @@ class DeviceState:
         self.freed_since_peak: list[Tensor] = []  # of those that were live at the peak
 
         self.changes: list[int] = []  # time, change in bytes, category code, and so on
+        self.moves: list[int] = []  # changes that the next one undoes in another category
         self.finished: list[Tensor] = []  # with an address
         self.unplaced: list[Tensor] = []  # without one: once when produced, once when freed
         self.views: dict[int, Tensor] = {}  # live chunks that add no bytes, by serial

@@ -40,6 +40,8 @@ class TimelineHandler(Handler):
             levels[0, : len(before)] += before
         np.cumsum(levels, axis=0, out=levels)
         self._levels[device] = levels[-1].copy()
+        if device.moves:
+            times, levels = np.delete(times, device.moves), np.delete(levels, device.moves, axis=0)
         self._curve(device).add(times, levels)
 
     def report(self, snapshot: Snapshot) -> None:

@@ -26,6 +26,7 @@ class ReadOptions:
     detail: bool = False  # emit every scope and operator, not just what memory figures need
     module: str | None = None  # which compiled module or plan, where there are several
     memory_space: int = 0
+    needs_memory: bool = True  # refuse a trace that was recorded without memory events
 
 
 class Source:
