@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from streamprof.events import EVENT_TYPES, Event, Operator, Scope, ScopeFinish
-from streamprof.events.base import NO_TIME
 from streamprof.handlers.base import Handler
 from streamprof.handlers.chunks import ChunkFeed
 from streamprof.handlers.flow import FlowHandler
 from streamprof.handlers.index import LiveIndex
-from streamprof.handlers.live import LiveState
+from streamprof.handlers.live import BOOKED_KINDS, LiveState
 from streamprof.handlers.peak import PeakHandler
 from streamprof.handlers.session import SessionHandler
 from streamprof.handlers.steps import StepsHandler
@@ -18,7 +17,7 @@ from streamprof.handlers.timeline import TimelineHandler
 from streamprof.readers.log_repair import checked
 from streamprof.snapshot import Snapshot
 
-BATCH_EVENTS = 16384
+BATCH_EVENTS = 2048  # few enough that a batch's tensors are still in the processor's cache
 
 EventT = TypeVar("EventT", bound=Event)
 HandlerT = TypeVar("HandlerT", bound=Handler)
@@ -36,6 +35,7 @@ class Collector:
         self._handlers: list[Handler] = []
         self._callbacks: dict[type, list[Callback]] = defaultdict(list)
         self._dispatch: dict[type, Callback] = dict.fromkeys(EVENT_TYPES.values(), _ignore)
+        self._follows_tensors = False
         self.wants_detail = False  # whether readers must emit every scope and operator
 
         self.live = live = self.add(LiveState())
@@ -77,6 +77,7 @@ class Collector:
         callbacks = self._callbacks[kind]
         callbacks.append(callback)
         self._dispatch[kind] = callback if len(callbacks) == 1 else _in_turn(callbacks)
+        self._follows_tensors |= kind in BOOKED_KINDS
         self.wants_detail |= kind in (Operator, Scope, ScopeFinish)
 
     def feed(self, events: Event | Iterable[Event]) -> None:
@@ -99,23 +100,16 @@ class Collector:
             self._run(run)
             if clock.events > before and clock.events % BATCH_EVENTS == 0:
                 self.live.flush()
-                self.live.forget_names()
+                self.live.names.trim(self.live.serial)
 
-    def _run(self, events: Sequence[Any]) -> None:
-        clock, dispatch = self.live.clock, self._dispatch
-        now = clock.now
-        clock.events += len(events)
+    def _run(self, events: Sequence[Event]) -> None:
+        if not self._follows_tensors:
+            self.live.apply(events, self._dispatch)
+            return
         for event in events:
-            t = event.t
-            if t > now:
-                now = t
-            elif t == NO_TIME:
-                clock.events -= 1
-            elif t < now:
-                event.t = now
-                self.live.anomalies.note("Times that ran backwards were raised to the latest one.")
-            dispatch[type(event)](event)
-        clock.now = now
+            self.live.apply((event,), self._dispatch)
+            if isinstance(event, BOOKED_KINDS):
+                self._dispatch[type(event)](event)
 
     def snapshot(self) -> Snapshot:
         """The answers so far. Taking one changes no later one."""

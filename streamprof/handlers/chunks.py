@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from streamprof.dtypes import canonical_dtype, contiguous_strides
 from streamprof.events import TensorProduce
@@ -58,7 +58,7 @@ def make_chunk(tensor: Tensor, address: int, packed: bool, now: int) -> Chunk:
 
 
 def _with_addresses(tensors: list[Tensor]) -> Placed:
-    return Placed(tensors, [tensor.address or 0 for tensor in tensors], packed=False)
+    return Placed(tensors, cast(list[int], [tensor.address for tensor in tensors]), packed=False)
 
 
 class ChunkFeed:

@@ -5,8 +5,8 @@ result does not depend on how the points came in batches.
 """
 
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,24 @@ from numpy.typing import NDArray
 from streamprof.snapshot.history import Timeline
 
 BUCKETS = 1024
+_INT64 = "n" if struct.calcsize("n") == 8 else "q"  # the first converts much faster
 
 Ints = NDArray[np.int64]
 
 
+def int_bytes(values: Sequence[int | None], signed: bool = True) -> bytes:
+    """64-bit integers, several times as fast as `np.array` makes them from a list."""
+    code = _INT64 if signed else _INT64.upper()
+    return struct.Struct(f"{len(values)}{code}").pack(*values)
+
+
 def int_array(values: Sequence[int]) -> Ints:
-    """Twice as fast as `np.array` on a list of Python integers."""
-    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+    return np.frombuffer(int_bytes(values), np.int64)
+
+
+def joined(*tables: Iterable[Any]) -> list[Any]:
+    """Tables of the same columns, one below the other."""
+    return [np.concatenate(column) for column in zip(*tables, strict=True)]
 
 
 def elapsed(times: Ints, start: int) -> NDArray[np.uint64]:
@@ -85,7 +96,7 @@ class Curve:
         if self._buckets is not None:
             old = self._buckets.widened(levels.shape[1])
             old = old._replace(number=old.number >> np.uint64(shift - self._shift))
-            new = _Buckets(*map(np.concatenate, zip(old, new, strict=True))).combined()
+            new = _Buckets(*joined(old, new)).combined()
         self._buckets, self._shift = new, shift
 
     def timeline(self, end: int, part_names: Sequence[str] = ()) -> Timeline:

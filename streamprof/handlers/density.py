@@ -4,17 +4,19 @@ Rows exist only for the address cells that were ever touched, since real heaps l
 apart. Cells double in either direction when there would be too many.
 """
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamprof.handlers.curve import elapsed, shift_to_fit
+from streamprof.handlers.curve import elapsed, joined, shift_to_fit
 from streamprof.snapshot.history import Density
 
 ROWS = 256
 COLUMNS = 512
 LEVELS = 8
+_BOXES_AT_ONCE = 8192  # NumPy needs this many to be worth calling
 
 Unsigned = NDArray[np.uint64]
 Floats = NDArray[np.float64]
@@ -42,7 +44,8 @@ def _touched_cells(first: Unsigned, last: Unsigned) -> Unsigned | None:
         return None
     lengths = (last - first).astype(np.int64) + 1
     offsets = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    return np.repeat(first, lengths) + offsets.astype(np.uint64)
+    cells: Unsigned = np.repeat(first, lengths) + offsets.astype(np.uint64)
+    return cells
 
 
 class DensityGrid:
@@ -52,12 +55,33 @@ class DensityGrid:
         self._address_shift = 0
         self._cells: Unsigned = np.zeros(0, np.uint64)
         # Differences along both axes, so that a box of any size touches only its corners.
-        self._corners: Floats = np.zeros((ROWS + 2, COLUMNS + 2))
+        self._corners: Floats = np.zeros((0, 0))
+        self._waiting: list[Boxes] = []
+        self._waiting_count = 0
+        self.count = 0
+
+    def fork(self) -> "DensityGrid":
+        self._fold()
+        twin = copy.copy(self)
+        twin._corners, twin._waiting = self._corners.copy(), []
+        return twin
 
     def add(self, boxes: Boxes) -> None:
-        """Adds boxes, none of them empty."""
-        if not len(boxes.size):
+        self._waiting.append(boxes)
+        self._waiting_count += len(boxes.size)
+        if self._waiting_count >= _BOXES_AT_ONCE or len(self._waiting) >= 256:
+            self._fold()
+
+    def _fold(self) -> None:
+        waiting, self._waiting, self._waiting_count = self._waiting, [], 0
+        if not any(part.size.any() for part in waiting):
             return
+        boxes = Boxes(*joined(*waiting))
+        if not boxes.size.all():
+            boxes = boxes.where(boxes.size > 0)
+        if not self.count:
+            self._corners = np.zeros((ROWS + 2, COLUMNS + 2))
+        self.count += len(boxes.size)
         low = boxes.address
         high = low + np.minimum(boxes.size.view(np.uint64) - np.uint64(1), _TOP - low)
         self._fit_time(int(boxes.end.max()))
@@ -66,7 +90,8 @@ class DensityGrid:
             self._fit_addresses(low, high)
             rows = np.searchsorted(self._cells, low >> np.uint64(self._address_shift))
         row_bytes, bucket = 1 << self._address_shift, float(1 << self._time_shift)
-        bottom = rows + (low & np.uint64(row_bytes - 1)) / float(row_bytes)
+        bottom: Floats = (low & np.uint64(row_bytes - 1)) / float(row_bytes)
+        bottom += rows
         top = np.minimum(bottom + boxes.size / float(row_bytes), ROWS)
         left = elapsed(boxes.start, self._start) / bucket
         right = elapsed(boxes.end, self._start) / bucket
@@ -125,7 +150,8 @@ class DensityGrid:
         self._cells, self._address_shift = cells, shift
 
     def result(self, end: int, packed: bool) -> Density | None:
-        if not len(self._cells):
+        self._fold()
+        if not self.count:
             return None
         self._fit_time(end)
         columns = ((end - self._start) >> self._time_shift) + 1

@@ -3,23 +3,24 @@
 This is the hot path. Most tensors die young, so an event costs a few dictionary operations
 here, and other handlers learn of it in the cheapest way that serves them:
 
-- `batch_listeners` get a device's changes, thousands at a time, for NumPy;
+- `batch_listeners` get a device's changes, hundreds at a time, for NumPy;
 - `survivor_listeners` get only the tensors that are still live when someone calls `settle`;
 - `watchers` get every allocation and free at once, and should join only when the input needs it.
 """
 
-from collections.abc import Callable, Iterator
-from itertools import islice, takewhile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from operator import attrgetter
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from streamprof.errors import InputError
 from streamprof.events import DeviceInfo, Step, TensorDeclare, TensorProduce, TensorRelease
-from streamprof.events.base import INT64_MAX
+from streamprof.events.base import INT64_MAX, NO_TIME, TimedEvent
 from streamprof.handlers.anomalies import Anomalies
 from streamprof.handlers.base import Handler
+from streamprof.handlers.declarations import Declarations
 from streamprof.handlers.extent import ADDRESS_LIMIT, extent_of
 from streamprof.handlers.scopes import ScopeNode, ScopeStacks, fold_counters
 from streamprof.handlers.stacks import StackTable
@@ -29,8 +30,10 @@ from streamprof.text import OTHER
 
 MAX_DEVICES = 256
 MAX_CATEGORIES = 16  # curves in the timeline
-MAX_DECLARED = 2**17  # declarations that wait for their produce
-REMEMBERED_NAMES = 2**13  # declarations of released tensors, in case the id comes back
+
+BOOKED_KINDS = (TensorDeclare, TensorProduce, TensorRelease)
+
+Dispatch = Mapping[type, Callable[[Any], None]]
 
 
 class Watcher(Protocol):
@@ -48,6 +51,7 @@ class LiveState(Handler):
         self.clock = Clock()
         self.anomalies = Anomalies()
         self.scopes = ScopeStacks(self.anomalies)
+        self.names = Declarations(self.anomalies)
         self.stacks = StackTable(self.anomalies)
         self.devices: dict[str, DeviceState] = {}
         self.tensors: dict[int, Tensor] = {}  # by id, in the order of birth, views too
@@ -61,9 +65,6 @@ class LiveState(Handler):
 
         self._settled_serial = 0
         self._orphans: dict[int, Tensor] = {}  # released, but kept by a view; by serial
-        self._declared: dict[int, TensorDeclare] = {}
-        self._retired: dict[int, TensorDeclare] = {}
-        self._retired_earlier: dict[int, TensorDeclare] = {}
 
     def device(self, name: str) -> DeviceState:
         if name not in self.devices:
@@ -80,94 +81,123 @@ class LiveState(Handler):
     def on_step(self, event: Step) -> None:
         self.step = event.step
 
-    def on_declare(self, event: TensorDeclare) -> None:
-        self._declared[event.id] = event
-        if event.id in self.tensors:
-            tensor = self.tensors[event.id]
-            if tensor.name in ("", event.name):  # any other name is for the id's next tensor
-                self._redeclare(tensor, self._declared.pop(event.id))
+    def apply(self, events: Sequence[Any], dispatch: Dispatch) -> None:  # noqa: C901
+        """Books declares, produces and releases, and dispatches every other event.
 
-    def on_produce(self, event: TensorProduce) -> None:
-        tensor_id = event.id
-        if tensor_id in self.tensors:
-            self.anomalies.repaired(
-                "duplicate_produce", "a live id was produced again; the older tensor was released"
-            )
-            self.on_release(TensorRelease(event.t, tensor_id))
-        declaration = (
-            self._declared.pop(tensor_id, None)
-            or self._retired.get(tensor_id)
-            or self._retired_earlier.get(tensor_id)
+        It is one loop because a call for each event would cost a fifth of a whole replay.
+        """
+        clock, tensors, watchers = self.clock, self.tensors, self.watchers
+        waiting, retired = self.names.waiting, self.names.retired
+        innermost, no_scope = self.scopes.innermost, self.scopes.root
+        now = clock.now
+        clock.events += len(events)
+        for event in events:
+            kind = type(event)
+            if kind is TensorProduce:
+                t, tensor_id, size, address = event.t, event.id, event.size, event.addr
+                now = t if t >= now else self._raise_time(event, now)
+                if tensor_id in tensors:
+                    self._release_older(tensor_id, now)
+                declaration = waiting.pop(tensor_id, None)
+                if declaration is None and retired:
+                    declaration = self.names.recall(tensor_id)
+                if event.scope is None:
+                    node = innermost.get(event.tid, no_scope)
+                else:
+                    node = self.scopes.named(event.scope)
+                account = node.accounts.get(event.device) or self._open_account(node, event.device)
+                self.serial = serial = self.serial + 1
+                tensor = tensors[tensor_id] = Tensor(
+                    event, declaration, size, address, serial, node.path, account, self.step
+                )
+                if (
+                    size is None
+                    or address is None
+                    or address >= ADDRESS_LIMIT
+                    or event.strides is not None
+                    or event.base is not None
+                    or event.only is not None
+                ):
+                    if not self._place(tensor):
+                        continue
+                    size = tensor.size
+                if event.category or event.preexisting or (declaration and declaration.category):
+                    tensor.category_code = self._category_code(category_of(event, declaration))
+                account.live_bytes = held = account.live_bytes + size
+                if held > account.peak_bytes:
+                    account.peak_bytes = held
+                device = account.device
+                device.live_bytes = total = device.live_bytes + size
+                device.changes += (now, size, tensor.category_code)
+                if total > device.high_water:
+                    device.high_water = total
+                    if total > device.peak_bytes:
+                        _set_peak(device, tensor)
+                if watchers:
+                    for watcher in watchers:
+                        watcher.allocated(tensor)
+
+            elif kind is TensorRelease:
+                t, tensor_id = event.t, event.id
+                now = t if t >= now else self._raise_time(event, now)
+                freed = tensors.pop(tensor_id, None)
+                if freed is None:
+                    self.anomalies.repaired(
+                        "unknown_release", "a release named no live tensor and was ignored"
+                    )
+                    continue
+                if freed.declaration is not None:
+                    retired[tensor_id] = freed.declaration
+                if freed.shared and (freed := self._let_go(freed, now)) is None:
+                    continue
+                freed.ended = now
+                size, account = freed.size, freed.account
+                account.live_bytes -= size
+                device = account.device
+                device.live_bytes -= size
+                device.changes += (now, -size, freed.category_code)
+                if freed.address is None:
+                    device.unplaced.append(freed)
+                else:
+                    device.finished.append(freed)
+                if freed.serial <= device.peak_serial:
+                    device.freed_since_peak.append(freed)
+                if freed.serial <= self._settled_serial:
+                    for listener in self.survivor_listeners:
+                        listener.survivor_freed(freed)
+                if watchers:
+                    for watcher in watchers:
+                        watcher.freed(freed)
+
+            elif kind is TensorDeclare:
+                t, tensor_id = event.t, event.id
+                now = t if t >= now else self._raise_time(event, now)
+                # With another name, it is meant for the id's next tensor.
+                if tensor_id in tensors and tensors[tensor_id].name in ("", event.name):
+                    self._redeclare(tensors[tensor_id], event)
+                else:
+                    waiting[tensor_id] = event
+
+            else:
+                t = event.t
+                if t == NO_TIME:
+                    clock.events -= 1
+                else:
+                    clock.now = now = t if t >= now else self._raise_time(event, now)
+                dispatch[kind](event)
+        clock.now = now
+
+    def _raise_time(self, event: TimedEvent, now: int) -> int:
+        self.anomalies.note("Times that ran backwards were raised to the latest one.")
+        event.t = now
+        return now
+
+    def _release_older(self, tensor_id: int, now: int) -> None:
+        self.anomalies.repaired(
+            "duplicate_produce", "a live id was produced again; the older tensor was released"
         )
-        scopes = self.scopes
-        if event.scope is None:
-            node = scopes.innermost.get(event.tid, scopes.root)
-        else:
-            node = scopes.named(event.scope)
-        account = node.accounts.get(event.device) or self._open_account(node, event.device)
-        self.serial = serial = self.serial + 1
-        size, address = event.size, event.addr
-        tensor = self.tensors[tensor_id] = Tensor(
-            event, declaration, size or 0, address, serial, node.path, account, self.step, 0
-        )
-        if (
-            size is None
-            or address is None
-            or address >= ADDRESS_LIMIT
-            or event.strides is not None
-            or event.base is not None
-            or event.only is not None
-        ) and not self._place(tensor):
-            return
-        if event.category or event.preexisting or (declaration and declaration.category):
-            tensor.category_code = self._category_code(category_of(event, declaration))
-
-        size = tensor.size
-        account.live_bytes = held = account.live_bytes + size
-        if held > account.peak_bytes:
-            account.peak_bytes = held
-        device = account.device
-        device.live_bytes = total = device.live_bytes + size
-        device.changes += (event.t, size, tensor.category_code)
-        if total > device.high_water:
-            device.high_water = total
-            if total > device.peak_bytes:
-                _set_peak(device, tensor)
-        if self.watchers:
-            for watcher in self.watchers:
-                watcher.allocated(tensor)
-
-    def on_release(self, event: TensorRelease) -> None:
-        tensor = self.tensors.pop(event.id, None)
-        if tensor is None:
-            self.anomalies.repaired(
-                "unknown_release", "a release named no live tensor and was ignored"
-            )
-            return
-        if tensor.declaration is not None:
-            self._retired[event.id] = tensor.declaration
-        if tensor.shared:
-            tensor = self._let_go(tensor, event.t)
-            if tensor is None:
-                return
-        tensor.ended = event.t
-        size, account = tensor.size, tensor.account
-        account.live_bytes -= size
-        device = account.device
-        device.live_bytes -= size
-        device.changes += (event.t, -size, tensor.category_code)
-        if tensor.address is None:
-            device.unplaced.append(tensor)
-        else:
-            device.finished.append(tensor)
-        if tensor.serial <= device.peak_serial:
-            device.freed_since_peak.append(tensor)
-        if tensor.serial <= self._settled_serial:
-            for listener in self.survivor_listeners:
-                listener.survivor_freed(tensor)
-        if self.watchers:
-            for watcher in self.watchers:
-                watcher.freed(tensor)
+        self.apply([TensorRelease(now, tensor_id)], {})
+        self.clock.events -= 1
 
     def _redeclare(self, tensor: Tensor, declaration: TensorDeclare) -> None:
         """Takes a name or a category that became known only after the tensor's birth."""
@@ -260,17 +290,6 @@ class LiveState(Handler):
                 for listener in self.batch_listeners:
                     listener(device)
                 device.changes, device.moves, device.finished, device.unplaced = [], [], [], []
-
-    def forget_names(self) -> None:
-        """Keeps the declarations of tensors that are not live within their limits."""
-        if len(self._retired) >= REMEMBERED_NAMES:
-            self._retired_earlier, self._retired = self._retired, {}
-        if len(self._declared) > MAX_DECLARED:
-            for tensor_id in list(islice(self._declared, len(self._declared) - MAX_DECLARED)):
-                del self._declared[tensor_id]
-            self.anomalies.note(
-                f"Over {MAX_DECLARED:,} declarations waited for memory; the oldest were dropped."
-            )
 
     def report(self, snapshot: Snapshot) -> None:
         snapshot.events = self.clock.events

@@ -24,7 +24,7 @@ class Tensor(Struct, eq=False, gc=False):
     scope: str
     account: ScopeAccount
     step: int | None
-    category_code: int
+    category_code: int = 0
     ended: int | None = None
     shared: bool = False  # it is a view or has had one, so its release needs care
     holders: int = 1

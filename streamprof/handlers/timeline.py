@@ -3,10 +3,49 @@
 import numpy as np
 
 from streamprof.handlers.base import Handler
-from streamprof.handlers.curve import Curve, Ints, int_array
+from streamprof.handlers.curve import Curve, Ints, int_bytes
 from streamprof.handlers.live import LiveState
 from streamprof.handlers.tensor import DeviceState
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.history import Timeline
+
+_CHANGE_BYTES = 3 * 8
+_CHANGES_AT_ONCE = 16384  # NumPy needs this many to be worth calling
+
+
+class _DeviceTimeline:
+    def __init__(self, start: int) -> None:
+        self._curve = Curve(start)
+        self._levels: Ints = np.zeros(0, np.int64)  # by category code
+        self._changes = bytearray()
+        self._moves: list[int] = []
+
+    def add(self, device: DeviceState, categories: int) -> None:
+        waiting = len(self._changes) // _CHANGE_BYTES
+        self._moves += (waiting + row for row in device.moves)
+        self._changes += int_bytes(device.changes)
+        if waiting >= _CHANGES_AT_ONCE:
+            self._fold(categories)
+
+    def _fold(self, categories: int) -> None:
+        times, changes, codes = np.frombuffer(self._changes, np.int64).reshape(-1, 3).T
+        if categories == 1:
+            levels = changes.reshape(-1, 1)
+        else:
+            levels = np.zeros((len(times), categories), np.int64)
+            levels[np.arange(len(times)), codes] = changes
+        levels[0, : len(self._levels)] += self._levels
+        levels = levels.cumsum(axis=0)
+        self._levels = levels[-1].copy()
+        if self._moves:
+            times, levels = np.delete(times, self._moves), np.delete(levels, self._moves, axis=0)
+        self._curve.add(times, levels)
+        self._changes, self._moves = bytearray(), []
+
+    def result(self, end: int, names: list[str]) -> Timeline:
+        if self._changes:
+            self._fold(len(names))
+        return self._curve.timeline(end, names)
 
 
 class TimelineHandler(Handler):
@@ -15,37 +54,21 @@ class TimelineHandler(Handler):
     def __init__(self, live: LiveState, since: int | None = None) -> None:
         self._live = live
         self._since = since
-        self._curves: dict[DeviceState, Curve] = {}
-        self._levels: dict[DeviceState, Ints] = {}  # by category code
+        self._timelines: dict[DeviceState, _DeviceTimeline] = {}
         live.batch_listeners.append(self._take_batch)
 
-    def _curve(self, device: DeviceState) -> Curve:
-        clock = self._live.clock
-        if device not in self._curves:
+    def _of(self, device: DeviceState) -> _DeviceTimeline:
+        if device not in self._timelines:
+            clock = self._live.clock
             start = clock.start if self._since is None else clock.origin + self._since
-            self._curves[device] = Curve(start)
-        return self._curves[device]
+            self._timelines[device] = _DeviceTimeline(start)
+        return self._timelines[device]
 
     def _take_batch(self, device: DeviceState) -> None:
-        if not device.changes:
-            return
-        times, changes, codes = int_array(device.changes).reshape(-1, 3).T
-        levels = np.zeros((len(times), len(self._live.categories)), np.int64)
-        if levels.shape[1] == 1:
-            levels[:, 0] = changes
-        else:
-            levels[np.arange(len(times)), codes] = changes
-        before = self._levels.get(device)
-        if before is not None:
-            levels[0, : len(before)] += before
-        np.cumsum(levels, axis=0, out=levels)
-        self._levels[device] = levels[-1].copy()
-        if device.moves:
-            times, levels = np.delete(times, device.moves), np.delete(levels, device.moves, axis=0)
-        self._curve(device).add(times, levels)
+        self._of(device).add(device, len(self._live.categories))
 
     def report(self, snapshot: Snapshot) -> None:
         if self._live.clock.started:
             names = [category or "" for category in self._live.categories]
             for name, device in self._live.devices.items():
-                snapshot.devices[name].timeline = self._curve(device).timeline(snapshot.t, names)
+                snapshot.devices[name].timeline = self._of(device).result(snapshot.t, names)

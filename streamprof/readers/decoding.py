@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from streamprof.events import Anomaly
 
-BLOCK_BYTES = 256 * 1024
+BLOCK_BYTES = 64 * 1024  # its events fit the processor's cache; larger blocks are slower
 MAX_WRAPPERS = 4
 
 Blocks = Iterator[bytes]

@@ -1,0 +1,38 @@
+"""The declarations of tensors that are not live, within fixed limits."""
+
+from itertools import islice
+
+from streamprof.events import TensorDeclare
+from streamprof.handlers.anomalies import Anomalies
+
+MAX_WAITING = 2**17
+MAX_RETIRED = 2**15
+_FEW_RETIRED = 256
+
+
+class Declarations:
+    def __init__(self, anomalies: Anomalies) -> None:
+        self._anomalies = anomalies
+        self.waiting: dict[int, TensorDeclare] = {}  # for their produce
+        self.retired: dict[int, TensorDeclare] = {}  # in case the id is produced again
+        self._ids_return = False
+
+    def recall(self, tensor_id: int) -> TensorDeclare | None:
+        declaration = self.retired.pop(tensor_id, None)
+        self._ids_return |= declaration is not None
+        return declaration
+
+    def trim(self, produced: int) -> None:
+        # Most logs never use an id twice. Remembering many names for them only costs time.
+        limit = MAX_RETIRED if self._ids_return or produced < MAX_RETIRED else _FEW_RETIRED
+        if len(self.retired) > 2 * limit:
+            self.retired = _newest(self.retired, limit)
+        if len(self.waiting) > MAX_WAITING:
+            self.waiting = _newest(self.waiting, MAX_WAITING // 2)
+            self._anomalies.note(
+                f"Over {MAX_WAITING:,} declarations waited for memory; the oldest were dropped."
+            )
+
+
+def _newest(declarations: dict[int, TensorDeclare], count: int) -> dict[int, TensorDeclare]:
+    return dict(islice(declarations.items(), len(declarations) - count, None))
