@@ -1,5 +1,6 @@
 """The command line. Each command is the function `command` of the module with its name."""
 
+import atexit
 import gc
 import importlib.util
 import io
@@ -73,7 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Importing only the command that was asked for keeps start-up short.
     names = [name for name in COMMANDS if [name] == arguments[:1]]
     if names != ["run"]:  # there, the process belongs to the user's script
-        gc.set_threshold(100_000)
+        gc.set_threshold(500_000)  # events form no cycles
+        atexit.register(gc.freeze)  # spares Python a last walk over every object
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy's idle threads spin
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")

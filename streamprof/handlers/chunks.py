@@ -1,11 +1,11 @@
 """Turns lifetimes into chunks of address x time."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 from streamprof.dtypes import canonical_dtype, contiguous_strides
-from streamprof.events import TensorProduce
 from streamprof.handlers.extent import ADDRESS_LIMIT
 from streamprof.handlers.index import LiveIndex
 from streamprof.handlers.live import LiveState
@@ -24,17 +24,18 @@ class Placed(NamedTuple):
     packed: bool
 
 
-def layout_text(event: TensorProduce) -> str:
+@lru_cache(maxsize=1024)
+def layout_text(
+    shape: tuple[int, ...] | None, strides: Sequence[int] | None, dtype: str | None
+) -> str:
     """MegEngine's spelling: `{10(2048),2048(1) Float32}`."""
-    if event.shape is None:
+    if shape is None:
         return ""
-    strides = event.strides
-    if strides is None or len(strides) != len(event.shape):
-        strides = tuple(contiguous_strides(event.shape))
-    dims = ",".join(map("{}({})".format, event.shape, strides))
-    dtype = event.dtype or ""
-    if dtype != "Byte":  # MegEngine's untyped bytes, which are not its Uint8
-        dtype = canonical_dtype(dtype)
+    if strides is None or len(strides) != len(shape):
+        strides = contiguous_strides(shape)
+    dims = ",".join(map("{}({})".format, shape, strides))
+    # MegEngine's untyped "Byte" is not its Uint8.
+    dtype = dtype if dtype == "Byte" else canonical_dtype(dtype or "")
     return "{" + f"{dims} {_SPELLINGS.get(dtype, dtype.capitalize())}".rstrip() + "}"
 
 
@@ -48,7 +49,7 @@ def make_chunk(tensor: Tensor, address: int, packed: bool, now: int) -> Chunk:
         size=tensor.size,
         start=event.t,
         end=now if tensor.ended is None else tensor.ended,
-        layout=layout_text(event),
+        layout=layout_text(event.shape, event.strides, event.dtype),
         category=tensor.category,
         stack=event.stack,
         live=tensor.ended is None,

@@ -8,6 +8,7 @@ from streamprof.handlers.anomalies import Anomalies
 MAX_WAITING = 2**17
 MAX_RETIRED = 2**15
 _FEW_RETIRED = 256
+_TRIAL = 2**13  # tensors within which a log shows whether its ids return
 
 
 class Declarations:
@@ -24,7 +25,7 @@ class Declarations:
 
     def trim(self, produced: int) -> None:
         # Most logs never use an id twice. Remembering many names for them only costs time.
-        limit = MAX_RETIRED if self._ids_return or produced < MAX_RETIRED else _FEW_RETIRED
+        limit = MAX_RETIRED if self._ids_return or produced < _TRIAL else _FEW_RETIRED
         if len(self.retired) > 2 * limit:
             self.retired = _newest(self.retired, limit)
         if len(self.waiting) > MAX_WAITING:

@@ -2,6 +2,7 @@
 
 import copy
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,15 +11,23 @@ from streamprof.handlers.chunks import ChunkFeed, Placed, make_chunk
 from streamprof.handlers.curve import int_array, int_bytes, joined
 from streamprof.handlers.density import Boxes, DensityGrid
 from streamprof.handlers.live import LiveState
-from streamprof.handlers.tensor import DeviceState, Tensor
+from streamprof.handlers.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk, Flow
 
 EXACT_CHUNKS = 3000  # in one snapshot, over all devices
 
+_ENCODER = msgspec.json.Encoder()
+_DECODER = msgspec.json.Decoder(Chunk)
+
 
 def _area(boxes: Boxes) -> NDArray[np.float64]:
     return boxes.size * ((boxes.end - boxes.start).view(np.uint64) + 1.0)
+
+
+def _ranking(boxes: Boxes) -> NDArray[np.intp]:
+    """The greatest areas first, and of equal ones the oldest."""
+    return np.lexsort((boxes.address, boxes.end, boxes.start, -_area(boxes)))
 
 
 class _Lane:
@@ -27,53 +36,55 @@ class _Lane:
     def __init__(self, start: int, packed: bool) -> None:
         self.packed = packed
         self.grid = DensityGrid(start)
-        self.tensors: list[Tensor] = []  # those that may yet be drawn exactly
+        # Those that may yet be drawn exactly. Keeping the tensors themselves would pin small
+        # objects all over Python's heap, which slows every later allocation.
+        self.encoded: list[bytes] = []
         self._boxes: list[Boxes] = []
         self._least_area = 1.0
 
     def fork(self) -> "_Lane":
         twin = copy.copy(self)
-        twin.grid, twin.tensors, twin._boxes = self.grid.fork(), self.tensors[:], self._boxes[:]
+        twin.grid, twin.encoded, twin._boxes = self.grid.fork(), self.encoded[:], self._boxes[:]
         return twin
 
-    def add(self, placed: Placed, ends: bytes) -> None:
-        tensors = placed.tensors
+    def add(self, placed: Placed, ends: bytes, now: int = 0) -> None:
+        tensors, addresses = placed.tensors, placed.addresses
         boxes = Boxes(
-            np.frombuffer(int_bytes(placed.addresses, signed=False), np.uint64),
+            np.frombuffer(int_bytes(addresses, signed=False), np.uint64),
             int_array([tensor.size for tensor in tensors]),
             int_array([tensor.event.t for tensor in tensors]),
             np.frombuffer(ends, np.int64),
         )
         large = _area(boxes) >= self._least_area
         rows = large.nonzero()[0]
+        if len(rows) > EXACT_CHUNKS:
+            rows = rows[_ranking(boxes.where(rows))]
+            large[rows[EXACT_CHUNKS:]] = False
+            rows = rows[:EXACT_CHUNKS]
         if len(rows):
-            self.tensors += [tensors[row] for row in rows.tolist()]
+            self.encoded += [
+                _ENCODER.encode(make_chunk(tensors[row], addresses[row], self.packed, now))
+                for row in rows.tolist()
+            ]
             self._boxes.append(boxes.where(rows))
             boxes = boxes.where(~large)
         self.grid.add(boxes)
-        if len(self.tensors) > EXACT_CHUNKS * 1.5 or len(self._boxes) > 256:
+        if len(self.encoded) > EXACT_CHUNKS * 1.3 or len(self._boxes) > 256:
             self._keep(EXACT_CHUNKS)
 
     def _keep(self, count: int) -> None:
-        """Keeps the greatest areas, and of equal ones the oldest."""
         boxes = Boxes(*joined(*self._boxes))
-        area = _area(boxes)
-        order = np.lexsort((boxes.address, boxes.end, boxes.start, -area))
-        kept = order[:count]
+        order = _ranking(boxes)
         self.grid.add(boxes.where(order[count:]))
-        self.tensors = [self.tensors[row] for row in kept.tolist()]
-        self._boxes = [boxes.where(kept)]
-        if len(kept) == EXACT_CHUNKS:
-            self._least_area = area[kept[-1]]
+        self.encoded = [self.encoded[row] for row in order[:count].tolist()]
+        self._boxes = [boxes.where(order[:count])]
+        if len(self.encoded) == EXACT_CHUNKS:
+            self._least_area = _area(self._boxes[0])[-1]
 
-    def chunks(self, now: int, count: int) -> list[Chunk]:
-        if not self.tensors:
-            return []
-        self._keep(count)
-        return [
-            make_chunk(tensor, address, self.packed, now)
-            for tensor, address in zip(self.tensors, self._boxes[0].address.tolist(), strict=True)
-        ]
+    def chunks(self, count: int) -> list[Chunk]:
+        if self.encoded:
+            self._keep(count)
+        return list(map(_DECODER.decode, self.encoded))
 
 
 class FlowHandler(Handler):
@@ -99,13 +110,13 @@ class FlowHandler(Handler):
                 # Live tensors end at the snapshot's time, so they go into a copy.
                 lane = self._lane(device, placed.packed).fork()
                 if placed.tensors:
-                    lane.add(placed, int_bytes([snapshot.t]) * len(placed.tensors))
+                    lane.add(placed, int_bytes([snapshot.t]) * len(placed.tensors), snapshot.t)
                 lanes.append((snapshot.devices[name].flow, lane))
         # A lane with few chunks leaves its share to the others.
-        lanes.sort(key=lambda pair: min(len(pair[1].tensors), EXACT_CHUNKS))
+        lanes.sort(key=lambda pair: min(len(pair[1].encoded), EXACT_CHUNKS))
         budget = EXACT_CHUNKS
         for done, (flow, lane) in enumerate(lanes):
-            chunks = lane.chunks(snapshot.t, budget // (len(lanes) - done))
+            chunks = lane.chunks(budget // (len(lanes) - done))
             budget -= len(chunks)
             flow.chunks += chunks
             if density := lane.grid.result(snapshot.t, lane.packed):
