@@ -1,5 +1,7 @@
 """Operator calls, with their times and traffic."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from streamprof.events.base import TimedEvent
@@ -18,7 +20,7 @@ class Operator(TimedEvent, tag="operator"):
 
     name: str
     type: str | None = None  # the name, if absent
-    id: str | None = None
+    id: str | None = None  # a node of a graph; calls without one are told apart by name only
     tid: int = 0
     scope: str | None = None  # stands in for the thread's open scopes
     host_ns: int | None = None
@@ -35,3 +37,6 @@ class Operator(TimedEvent, tag="operator"):
     output_shapes: tuple[tuple[int, ...], ...] | None = None
     input_dtypes: tuple[str | None, ...] | None = None
     input_strides: tuple[tuple[int, ...] | None, ...] | None = None
+    output_dtypes: tuple[str | None, ...] | None = None
+    output_strides: tuple[tuple[int, ...] | None, ...] | None = None
+    params: Any = None  # the operator's own settings, such as a convolution's stride

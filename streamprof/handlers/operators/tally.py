@@ -1,0 +1,137 @@
+"""The running figures of one row."""
+
+import math
+from array import array
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from streamprof.events import Operator
+from streamprof.handlers.operators.query import Reduction
+from streamprof.snapshot.operators import OperatorRow
+
+
+class Timed(NamedTuple):
+    """A call's times on the host or on the device, in seconds."""
+
+    time: float
+    self_time: float
+    start: float | None
+    end: float | None
+
+
+class Label(NamedTuple):
+    """What a row is about."""
+
+    name: str | None = None
+    type: str | None = None
+    id: str | None = None
+    scope: str | None = None
+
+
+class Column:
+    """Reduces a figure call by call. Only a caller's own function needs the values kept."""
+
+    __slots__ = ("_how", "_value", "_values")
+
+    def __init__(self, how: str | Reduction) -> None:
+        self._how = how
+        self._value: float | None = None
+        self._values = array("d") if callable(how) else None
+
+    def add(self, value: float) -> None:
+        if self._values is not None:
+            self._values.append(value)
+        elif self._value is None:
+            self._value = value
+        elif self._how == "max":
+            self._value = max(self._value, value)
+        elif self._how == "min":
+            self._value = min(self._value, value)
+        else:
+            self._value += value
+
+    def result(self, calls: int) -> float | None:
+        if callable(self._how):
+            return float(self._how(self._values.tolist())) if self._values else None
+        if self._how == "mean" and self._value is not None:
+            return self._value / calls  # with those that lack the figure, as MegEngine does
+        return self._value
+
+
+def _rate(amount: float | None, time: float) -> float | None:
+    if amount is None or time <= 0:
+        return None
+    return amount / time if math.isfinite(amount / time) else None
+
+
+class Tally:
+    def __init__(self, label: Label, ordinal: int, how: str | Reduction, shaped: bool) -> None:
+        self.label = label
+        self.ordinal = ordinal  # of its first call, which breaks ties
+        self.count = 0
+        self.allocated = 0
+        self._time, self._self_time = Column(how), Column(how)
+        self._computation, self._memory = Column(how), Column(how)
+        self._start: float | None = None
+        self._end: float | None = None
+        self._net: int | None = None
+        self._self_net: int | None = None
+        self._first: Operator | None = None
+        self._same_inputs = self._same_outputs = shaped
+
+    def add(self, call: Operator, timed: Timed) -> None:
+        self.count += 1
+        time, self_time, start, end = timed
+        self._time.add(time)
+        self._self_time.add(self_time)
+        if call.computation:  # MegEngine writes 0 where it cannot tell
+            self._computation.add(call.computation)
+        if call.memory is not None:
+            self._memory.add(call.memory)
+        if start is not None and (self._start is None or start < self._start):
+            self._start = start
+        if end is not None and (self._end is None or end > self._end):
+            self._end = end
+        if call.net_bytes is not None:
+            self._net = (self._net or 0) + call.net_bytes
+        if call.self_net_bytes is not None:
+            self._self_net = (self._self_net or 0) + call.self_net_bytes
+        first = self._first = self._first or call
+        self._same_inputs = self._same_inputs and call.input_shapes == first.input_shapes
+        self._same_outputs = self._same_outputs and call.output_shapes == first.output_shapes
+        if call.input_strides != first.input_strides or call.output_strides != first.output_strides:
+            self._first = _without_layouts(first)
+
+    def row(self, held_at_peak: int | None) -> OperatorRow:
+        """`held_at_peak` is None where the input credits no operator with memory."""
+        time = self._time.result(self.count) or 0.0
+        computation, memory = self._computation.result(self.count), self._memory.result(self.count)
+        inputs = self._first if self._same_inputs else None
+        outputs = self._first if self._same_outputs else None
+        return OperatorRow(
+            *self.label,
+            count=self.count,
+            time=time,
+            self_time=self._self_time.result(self.count),
+            start=self._start,
+            end=self._end,
+            computation=computation,
+            memory=memory,
+            flops=_rate(computation, time),
+            bandwidth=_rate(memory, time),
+            allocated_bytes=None if held_at_peak is None else self.allocated,
+            held_at_peak_bytes=held_at_peak,
+            net_bytes=self._net,
+            self_net_bytes=self._self_net,
+            in_shapes=inputs.input_shapes if inputs else None,
+            in_layouts=inputs.input_strides if inputs else None,
+            out_shapes=outputs.output_shapes if outputs else None,
+            out_layouts=outputs.output_strides if outputs else None,
+        )
+
+
+def _without_layouts(call: Operator) -> Operator:
+    if call.input_strides is None and call.output_strides is None:
+        return call
+    return replace(call, input_strides=None, output_strides=None)

@@ -1,0 +1,234 @@
+"""An operator table as text, Markdown or CSV."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import accumulate, chain, repeat
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import asdict
+
+from streamprof.render.csv import csv_text
+from streamprof.render.terminal import table
+from streamprof.snapshot.operators import Layouts, OperatorRow, OperatorTable, Shapes
+from streamprof.text import printable
+from streamprof.units import SECOND, format_size, format_time, plural
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+UNKNOWN = "N/A"
+_BAR_LENGTH = 15
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])")
+
+
+class Side(NamedTuple):
+    """The device's or the host's part of a table."""
+
+    name: str
+    rows: list[OperatorRow]
+    total: float | None
+    count: int  # of rows before the cut
+
+
+def side_of(result: OperatorTable, name: str) -> Side:
+    if name == "device":
+        return Side(name, result.device, result.total_device_time, result.device_rows)
+    return Side(name, result.host, result.total_host_time, result.host_rows)
+
+
+def _seconds(time: float) -> str:
+    return format_time(time * SECOND)
+
+
+def _decimal(value: float, unit: str) -> str:
+    power = next((power for power in range(5) if abs(value) < 999.5 * 1000**power), 5)
+    return f"{value / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
+
+
+def shapes_text(shapes: Shapes, layouts: Layouts | None = None) -> str:
+    """`{16,10} {16,10}[1,0]`: each shape, with its strides where they are known."""
+    return " ".join(
+        f"{{{','.join(map(str, shape))}}}" + (f"[{','.join(map(str, strides))}]" if strides else "")
+        for shape, strides in zip(shapes, chain(layouts or (), repeat(None)), strict=False)
+    )
+
+
+def _cells(side: Side, field: str, show: Callable[[float], str]) -> list[str]:
+    values = (getattr(row, field) for row in side.rows)
+    return [UNKNOWN if value is None else show(value) for value in values]
+
+
+def _shares(times: Sequence[float], total: float | None) -> list[str]:
+    return [f"{time / total:.1%}" if total else UNKNOWN for time in times]
+
+
+def _identity(rows: list[OperatorRow]) -> dict[str, list[str]]:
+    columns = {"name": [UNKNOWN if row.name is None else row.name for row in rows]}
+    if any(row.type != row.name for row in rows):
+        columns["type"] = [row.type or UNKNOWN for row in rows]
+    if all(row.name is None and row.scope is not None for row in rows):
+        columns["scope"] = [row.scope or "(no scope)" for row in rows]
+    return columns | {">id": [row.id or UNKNOWN for row in rows]}
+
+
+def columns_of(side: Side, order: str = "time") -> dict[str, list[str]]:
+    """Cells by header, without the columns that say nothing. `>` starts a header of numbers."""
+    rows = side.rows
+    own = [row.self_time or 0 for row in rows]
+    nested = any(row.self_time != row.time for row in rows)
+    columns = {
+        **_identity(rows),
+        ">calls": _cells(side, "count", "{:,}".format),
+        ">time": _cells(side, "time", _seconds),
+        ">share": _shares([row.time for row in rows], side.total),
+        ">self time": _cells(side, "self_time", _seconds) if nested else [],
+        ">cumulative": [] if nested else _shares(list(accumulate(own)), side.total),
+        ">start": _cells(side, "start", _seconds) if order in ("start", "end") else [],
+        ">end": _cells(side, "end", _seconds) if order in ("start", "end") else [],
+        ">allocated": _cells(side, "allocated_bytes", format_size),
+        ">held at peak": _cells(side, "held_at_peak_bytes", format_size),
+        ">net": _cells(side, "net_bytes", format_size),
+        ">self net": _cells(side, "self_net_bytes", format_size),
+        ">computation": _cells(side, "computation", lambda value: _decimal(value, "FLO")),
+        ">flops": _cells(side, "flops", lambda value: _decimal(value, "FLOPS")),
+        ">memory": _cells(side, "memory", format_size),
+        ">bandwidth": _cells(side, "bandwidth", lambda value: f"{format_size(value)}/s"),
+        "inputs": [shapes_text(row.in_shapes or (), row.in_layouts) for row in rows],
+        "outputs": [shapes_text(row.out_shapes or (), row.out_layouts) for row in rows],
+    }
+    ordered = ">" + order.removesuffix("_bytes").replace("_", " ")
+    return {
+        header: cells
+        for header, cells in columns.items()
+        if set(cells) - {UNKNOWN, ""} or (cells and header == ordered)
+    }
+
+
+def _title(side: Side) -> str:
+    if not side.rows:
+        reason = "was not recorded" if side.total is None else "has no operator that matches"
+        return f"{side.name.capitalize()} time {reason}."
+    if len(side.rows) == side.count:
+        return f"{side.name.capitalize()} time: {plural(side.count, 'row')}"
+    return (
+        f"{side.name.capitalize()} time: {len(side.rows):,} of {side.count:,} rows (-t 0 for all)"
+    )
+
+
+def summary_entries(result: OperatorTable, copy_time: bool) -> list[tuple[str, str]]:
+    """In seconds, and in the words of MegEngine's tool, for scripts that search for them."""
+
+    def total(time: float | None) -> str:
+        return UNKNOWN if time is None else f"{time:g}"
+
+    def both(whole: float | None, mean: float | None) -> str:
+        return UNKNOWN if whole is None else f"tot={whole:.4f} avg={mean:.4f}"
+
+    entries = [
+        ("total device time", total(result.total_device_time)),
+        ("total host time", total(result.total_host_time)),
+    ]
+    if copy_time:
+        copies = result.copy_time
+        entries.append(("copy time", both(copies.total, copies.mean)))
+        entries.append(("copy wait time", both(copies.wait_total, copies.wait_mean)))
+    return entries
+
+
+def summary_lines(entries: list[tuple[str, str]]) -> list[str]:
+    left, right = (max(map(len, column)) for column in zip(*entries, strict=True))
+    rule = f"{'-' * left}  {'-' * right}"
+    return [rule, *(f"{name:{left}}  {value}" for name, value in entries), rule]
+
+
+def operator_lines(side: Side) -> list[str]:
+    """No figures that vary between runs, so that two profiles can be compared with diff."""
+    lines = []
+    for row in side.rows:
+        if row.id is not None:
+            lines.append(f"{row.name} {row.type} {row.id}")
+        else:
+            label = row.name or row.type or row.scope or "(no scope)"
+            lines.append(f"{label} {row.count} {UNKNOWN}")
+    return lines
+
+
+def terminal_parts(side: Side, order: str, width: int | None) -> list[RenderableType]:
+    """A table; or, where that is wider than `width`, a narrow one with details under each name."""
+    if not side.rows:
+        return [_title(side)]
+    columns = columns_of(side, order)
+    if width is not None and _width(columns) > width:
+        return [_title(side), *_narrow(columns, order)]
+    return [_title(side), table(list(columns), zip(*columns.values(), strict=True))]
+
+
+def _width(columns: dict[str, list[str]]) -> int:
+    return sum(max(len(header), *map(len, cells)) + 3 for header, cells in columns.items())
+
+
+def _narrow(columns: dict[str, list[str]], order: str) -> list[RenderableType]:
+    from rich.text import Text
+
+    first = next(iter(columns))
+    ordered = ">" + order.removesuffix("_bytes").replace("_", " ")
+    wanted = (first, ">calls", ">time", ">share", ">self time", ">held at peak", ordered)
+    main = [header for header in columns if header in wanted]
+    result = table(main, [])
+    for cells in zip(*columns.values(), strict=True):
+        row = dict(zip(columns, cells, strict=True))
+        details = ", ".join(
+            f"{header.removeprefix('>')} {cell}".replace(" ", "\N{NO-BREAK SPACE}")
+            if header.startswith(">")
+            else f"{header} {cell}"
+            for header, cell in row.items()
+            if header not in main and cell not in (UNKNOWN, "")
+        )
+        name = Text.assemble(printable(row[first]), "\n", (printable(details), "dim"))
+        result.add_row(name, *(row[header] for header in main[1:]))
+    return [result]
+
+
+def _bars(rows: list[OperatorRow], field: str) -> list[str]:
+    values = [max(getattr(row, field) or 0, 0) for row in rows]
+    most = max(values) or 1
+    return ["#" * int(value / most * _BAR_LENGTH) for value in values]
+
+
+def markdown_table(columns: dict[str, list[str]]) -> list[str]:
+    header, rule, body = [], [], []
+    for name, cells in columns.items():
+        title, right = name.removeprefix(">"), name.startswith(">")
+        texts = [_MARKUP.sub(r"\\\g<0>", printable(cell)) for cell in cells]
+        width = max(3, len(title), *map(len, texts))
+        align = str.rjust if right else str.ljust
+        header.append(align(title, width))
+        rule.append("-" * (width - 1) + (":" if right else "-"))
+        body.append([align(text, width) for text in texts])
+    return [f"| {' | '.join(row)} |" for row in (header, rule, *zip(*body, strict=True))]
+
+
+def markdown_lines(side: Side, order: str, bars: bool) -> list[str]:
+    if not side.rows:
+        return [_title(side)]
+    columns = {}
+    for header, cells in columns_of(side, order).items():
+        columns[header] = cells
+        if bars and header in (">time", ">flops", ">bandwidth"):
+            columns[f"{header[1:]} bar"] = _bars(side.rows, header[1:])
+    return [_title(side), "", *markdown_table(columns)]
+
+
+def operators_csv(sides: Sequence[Side]) -> str:
+    """Every field, unrounded. The first column says whose time a row has."""
+
+    def cells(side: Side, row: OperatorRow) -> list[object]:
+        values = asdict(row)
+        for key in ("in_shapes", "in_layouts", "out_shapes", "out_layouts"):
+            values[key] = values[key] and shapes_text([part or () for part in values[key]])
+        return [side.name, *(value if value != () else None for value in values.values())]
+
+    rows = (cells(side, row) for side in sides for row in side.rows)
+    return csv_text(["side", *OperatorRow.__struct_fields__], rows)
