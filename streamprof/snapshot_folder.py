@@ -31,7 +31,7 @@ class SnapshotFolder:
     """Numbers go on from an earlier run's, and `keep` counts that run's snapshots too."""
 
     def __init__(self, path: Path, keep: int | None = None) -> None:
-        self._path = path
+        self.path = path
         self._keep = keep
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ class SnapshotFolder:
 
     def _pair(self, stem: str | int) -> list[Path]:
         stem = stem if isinstance(stem, str) else f"snapshot-{stem:06d}"
-        return [self._path / f"{stem}{suffix}" for suffix in _SUFFIXES]
+        return [self.path / f"{stem}{suffix}" for suffix in _SUFFIXES]
 
     def _refuse_foreign_latest(self) -> None:
         for path in filter(_is_foreign, self._pair("latest")):
@@ -50,7 +50,7 @@ class SnapshotFolder:
 
     def write(self, snapshot: Snapshot, *, numbered: bool) -> None:
         contents = (snapshot_svg(snapshot).encode(), dump_json(snapshot) + b"\n")
-        with writing(self._path):
+        with writing(self.path):
             self._refuse_foreign_latest()
             targets = [self._pair("latest")]
             if numbered and self._keep != 0:

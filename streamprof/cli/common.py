@@ -10,12 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from streamprof.collector import Collector
-from streamprof.errors import OutputError, StreamprofError
+from streamprof.errors import InputError, OutputError, StreamprofError
 from streamprof.files import dump_json
 from streamprof.pipeline import analyse
 from streamprof.readers.source import Progress, ReadOptions
 from streamprof.render.terminal import say, tell
-from streamprof.snapshot import Snapshot
+from streamprof.snapshot import Device, Snapshot
 from streamprof.text import printable
 from streamprof.units import parse_size, parse_time
 
@@ -131,6 +131,12 @@ def load(
             progress=progress,
             accept_saved=accept_saved,
         )
+
+
+def pick_device(snapshot: Snapshot, name: str) -> Device:
+    if name not in snapshot.devices:
+        raise InputError(f"there is no device {name!r}; choose from {', '.join(snapshot.devices)}")
+    return snapshot.devices[name]
 
 
 def print_json(document: Any) -> None:

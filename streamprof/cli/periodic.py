@@ -1,11 +1,14 @@
-"""The options for periodic snapshots, which `replay` and `tail` share."""
+"""What `replay` and `tail` share: the options for snapshots, and the final answer."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from streamprof.cli.common import protect_input
+from streamprof.cli import common
+from streamprof.render.summary import summary_lines
+from streamprof.render.terminal import say
+from streamprof.snapshot import Snapshot
 from streamprof.snapshot_folder import SnapshotFolder
 
 Folder = Annotated[
@@ -32,5 +35,28 @@ def open_folder(
         raise typer.BadParameter("give either --every or --every-events")
     if output is None:
         return None
-    protect_input(file, output / "latest.json")
+    common.protect_input(file, output / "latest.json")
     return SnapshotFolder(output, keep)
+
+
+def _next_command(snapshot: Snapshot, file: str) -> str:
+    if snapshot.findings or any(device.oom_count for device in snapshot.devices.values()):
+        return common.command_line("diagnose", file)
+    if snapshot.clock == "point":
+        return common.command_line("heap", file)
+    return common.command_line("report", file, "-o", "report.html")
+
+
+def conclude(
+    snapshot: Snapshot, file: str, folder: SnapshotFolder | None, as_json: bool, strict: bool
+) -> None:
+    if folder:
+        folder.write(snapshot, numbered=False)
+    if as_json:
+        common.print_json(snapshot)
+    else:
+        say(*summary_lines(snapshot), "")
+        if folder:
+            say(f"Wrote {folder.path / 'latest.svg'} and {folder.path / 'latest.json'}")
+        say(f"Next: {_next_command(snapshot, file)}")
+    common.warn_of_repairs(snapshot, strict)

@@ -6,17 +6,6 @@ from streamprof.cli import common, periodic
 from streamprof.collector import Collector
 from streamprof.pipeline import Periodic, analyse
 from streamprof.readers.source import ReadOptions
-from streamprof.render.summary import summary_lines
-from streamprof.render.terminal import say
-from streamprof.snapshot import Snapshot
-
-
-def next_command(snapshot: Snapshot, file: str) -> str:
-    if snapshot.findings or any(device.oom_count for device in snapshot.devices.values()):
-        return common.command_line("diagnose", file)
-    if snapshot.clock == "point":
-        return common.command_line("heap", file)
-    return common.command_line("report", file, "-o", "report.html")
 
 
 def command(
@@ -56,13 +45,4 @@ def command(
             progress=progress,
             accept_saved=schedule is None and until is None,
         )
-    if folder:
-        folder.write(snapshot, numbered=False)
-    if as_json:
-        common.print_json(snapshot)
-    else:
-        say(*summary_lines(snapshot), "")
-        if output:
-            say(f"Wrote {output / 'latest.svg'} and {output / 'latest.json'}")
-        say(f"Next: {next_command(snapshot, file)}")
-    common.warn_of_repairs(snapshot, strict)
+    periodic.conclude(snapshot, file, folder, as_json, strict)

@@ -1,5 +1,7 @@
 """Live bytes over time, by category."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from streamprof.handlers.base import Handler
@@ -49,19 +51,17 @@ class _DeviceTimeline:
 
 
 class TimelineHandler(Handler):
-    """With `since`, the buckets are spent on the time from then on, counted from the origin."""
+    """The buckets are spent on the time from `start()` on; by default, on the whole trace."""
 
-    def __init__(self, live: LiveState, since: int | None = None) -> None:
+    def __init__(self, live: LiveState, start: Callable[[], int] | None = None) -> None:
         self._live = live
-        self._since = since
+        self._start = start or (lambda: live.clock.start)
         self._timelines: dict[DeviceState, _DeviceTimeline] = {}
         live.batch_listeners.append(self._take_batch)
 
     def _of(self, device: DeviceState) -> _DeviceTimeline:
         if device not in self._timelines:
-            clock = self._live.clock
-            start = clock.start if self._since is None else clock.origin + self._since
-            self._timelines[device] = _DeviceTimeline(start)
+            self._timelines[device] = _DeviceTimeline(self._start())
         return self._timelines[device]
 
     def _take_batch(self, device: DeviceState) -> None:

@@ -78,6 +78,10 @@ class Source:
             yield copy
 
 
+def display_name(path: str | os.PathLike[str]) -> str:
+    return "standard input" if str(path) == STDIN else os.fsencode(path).decode(errors="replace")
+
+
 def unreadable(name: object, error: OSError) -> InputError:
     return InputError(f"cannot read {name}: {error.strerror or error}; check the path")
 
@@ -99,10 +103,10 @@ def open_source(path: str | os.PathLike[str], progress: Progress | None = None) 
     """Opens a file, or standard input for `-`."""
     with ExitStack() as stack:
         file: IO[bytes]
+        name = display_name(path)
         if str(path) == STDIN:
-            name, file, size = "standard input", sys.stdin.buffer, None
+            file, size = sys.stdin.buffer, None
         else:
-            name = os.fsencode(path).decode(errors="replace")
             try:
                 file = stack.enter_context(Path(path).open("rb"))
                 size = Path(path).stat().st_size if Path(path).is_file() else None

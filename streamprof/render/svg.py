@@ -7,7 +7,7 @@ import math
 from html import escape
 
 from streamprof.text import printable
-from streamprof.units import time_unit
+from streamprof.units import format_size, time_unit
 from streamprof.version import GENERATOR
 
 MARKER = "<!-- streamprof "
@@ -101,3 +101,7 @@ def time_ticks(low: int, high: int, clock: str, count: int = 10) -> list[tuple[i
         return _ticks(low, high, count, 1)
     unit, scale = time_unit(high)
     return [(value, f"{label} {unit}") for value, label in _ticks(low, high, count, scale)]
+
+
+def offset_label(offset: int) -> str:
+    return f"+{format_size(offset)}"
