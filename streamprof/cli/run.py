@@ -1,0 +1,69 @@
+"""`streamprof run`: records a PyTorch script, with no change to it."""
+
+import os
+import subprocess
+import sys
+from typing import Annotated
+
+import typer
+
+from streamprof.cli.common import Hparams, parse_hparams
+from streamprof.errors import InputError, OutputError
+from streamprof.recording.launch import Plan
+from streamprof.recording.ranks import DEFAULT_LOG
+from streamprof.recording.steps import checked_window, parse_window
+
+# Everything after the script's name is the script's.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def command(
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT", help="The program, or with -m a module's name.")
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The program's own arguments.")
+    ] = None,
+    output: Annotated[
+        str,
+        typer.Option(
+            "-o", "--output", metavar="LOG", help="The log. Each rank adds its number to the name."
+        ),
+    ] = DEFAULT_LOG,
+    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    steps: Annotated[
+        str | None,
+        typer.Option(metavar="FIRST:STOP", help="Record only these steps: 10:20 is 10 to 19."),
+    ] = None,
+    hparam: Hparams = None,
+    live: Annotated[bool, typer.Option("--live", help="Show memory while it runs.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing log.")] = False,
+) -> None:
+    """Record a PyTorch program into a log that survives being killed."""
+    try:
+        window = checked_window(None) if steps is None else parse_window(steps)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--steps") from error
+    if output in ("", "-"):
+        raise typer.BadParameter("standard output is the script's; name a file", param_hint="-o")
+    if not is_module:
+        _check_script(script, output)
+    hparams = parse_hparams(hparam)
+    plan = Plan(script, is_module, output, hparams, window.start, window.stop, force, live)
+    command_line = plan.command(arguments or [])
+    if os.name == "nt":  # its exec would return to the shell at once
+        sys.exit(subprocess.call(command_line))
+    os.execv(sys.executable, command_line)
+
+
+def _check_script(script: str, output: str) -> None:
+    if not os.path.exists(script):
+        if os.path.basename(script).startswith("python"):
+            remedy = "leave it out: streamprof run train.py"
+        elif script == "torchrun":
+            remedy = "put it first: torchrun --nproc-per-node 2 -m streamprof run train.py"
+        else:
+            remedy = "check the path, or use -m for a module"
+        raise InputError(f"there is no script {script}; {remedy}")
+    if os.path.isfile(output) and os.path.samefile(script, output):
+        raise OutputError(f"{output} is the script; choose another output path")

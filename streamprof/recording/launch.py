@@ -1,0 +1,184 @@
+"""Runs a script as `python` would, under a recording. `streamprof run` becomes this process.
+
+It is a fresh interpreter, with neither torch nor NumPy imported, so that what a script puts in
+`os.environ` before importing them still counts.
+"""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import json
+import os
+import pkgutil
+import runpy
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec
+from types import ModuleType, TracebackType
+from typing import Any
+
+import streamprof
+from streamprof.errors import StreamprofError
+from streamprof.recording.api import Recording
+from streamprof.recording.log_file import warn
+from streamprof.recording.viewer import Viewer
+from streamprof.render.terminal import tell
+
+
+@dataclass
+class Plan:
+    target: str  # a script, a folder or a zip file, or a module's name
+    is_module: bool
+    log: str
+    hparams: dict[str, Any]
+    first_step: int
+    stop_step: int
+    force: bool
+    live: bool
+
+    def command(self, arguments: Sequence[str]) -> list[str]:
+        """The command line that carries it out, with this interpreter's own flags."""
+        from subprocess import _args_from_interpreter_flags  # type: ignore[attr-defined]
+
+        flags = _args_from_interpreter_flags()
+        if getattr(sys.stdout, "write_through", False):  # torchrun passes -u
+            flags.append("-u")
+        return [sys.executable, *flags, "-m", __name__, json.dumps(asdict(self)), *arguments]
+
+
+class _AfterImport(MetaPathFinder):
+    """Calls back once, when the program has imported a module."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name = name
+        self._callback = callback
+        self._searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            loader, execute = spec.loader, spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                sys.meta_path.remove(self)
+                self._callback()
+
+            loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+def _execute(plan: Plan, arguments: list[str]) -> None:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+    sys.argv[:] = ["-m" if plan.is_module else plan.target, *arguments]
+    if plan.is_module:
+        run_as_main(plan.target)
+        return
+    path = os.path.abspath(plan.target)
+    isolated = sys.flags.isolated or getattr(sys.flags, "safe_path", False)
+    if pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        sys.path[: 0 if isolated else 1] = [path]
+        run_as_main("__main__", alter_argv=False)
+        return
+    if not isolated:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    ours = tuple(os.path.join(folder, "") for folder in streamprof.__path__)
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    files = [entry.tb_frame.f_code.co_filename for entry in entries]
+    start = files.index(__file__) if __file__ in files else 0  # runpy's frames come before
+    for entry, file in reversed(list(zip(entries, files, strict=True))[start:]):
+        if not file.startswith(ours):
+            traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
+
+
+def _hide_us_from_the_report() -> None:
+    """Python itself reports the exception and picks the exit status, as it would without us."""
+    report = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, _: object) -> None:
+        sys.excepthook = report
+        link: BaseException | None = error
+        seen = set()
+        while link is not None and id(link) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = _without_our_frames(link.__traceback__)
+            link = link.__cause__ or link.__context__
+        report(kind, error, error.__traceback__)
+
+    sys.excepthook = excepthook
+
+
+def _sign_off(recording: Recording, viewer: Viewer | None, pid: int, log_is_file: bool) -> None:
+    if os.getpid() != pid:
+        return
+    with suppress(OSError, ValueError, AttributeError):  # the script may have closed the streams
+        sys.stdout.flush()
+    if viewer is not None:
+        viewer.close()
+    if "torch" not in sys.modules:
+        warn("the program never imported torch, so the log holds no tensors")
+    rank = recording._rank
+    if log_is_file and (rank is None or rank.number == 0):
+        log = recording.path
+        if rank and rank.world_size > 1:
+            command = ["ranks", str(log.parent)]
+        else:
+            command = ["diagnose", str(log)]
+        with suppress(OSError, ValueError, AttributeError):
+            tell(f"streamprof: wrote {log}", f"Next: {shlex.join(['streamprof', *command])}")
+
+
+def main() -> None:
+    plan, arguments = Plan(**json.loads(sys.argv[1])), sys.argv[2:]
+    window = range(plan.first_step, plan.stop_step)
+    name = plan.target if plan.is_module else os.path.basename(os.path.abspath(plan.target))
+    recording = Recording(plan.log, plan.hparams, window, name, plan.force)
+    try:
+        recording._open_log()
+    except StreamprofError as error:
+        tell(f"streamprof: error: {str(error).replace('force=True', '--force')}")
+        sys.exit(1)
+    log_is_file = recording._journal is not None and recording.path.is_file()
+    shown = plan.live and log_is_file and (recording._rank is None or recording._rank.number == 0)
+    viewer = Viewer(recording.path) if shown else None
+    atexit.register(_sign_off, recording, viewer, os.getpid(), log_is_file)
+    if "torch" in sys.modules:
+        recording._attach()
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch", recording._attach))
+    try:
+        _execute(plan, arguments)
+    except BaseException as error:
+        recording.stop(error)
+        _hide_us_from_the_report()
+        raise
+    recording.stop()
+
+
+if __name__ == "__main__":
+    main()

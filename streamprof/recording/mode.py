@@ -1,0 +1,145 @@
+"""The dispatch mode through which PyTorch shows us each operator."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from time import perf_counter_ns
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch._C import DisableTorchFunction, DispatchKey
+from torch._C._dynamo import eval_frame
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from streamprof.recording.tracer import Tracer
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+_MODE_KEYS = (DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
+_BOOKKEEPING = ("profiler", "prim")  # namespaces whose operators touch no memory
+
+
+def never_compiled(function: FunctionT) -> FunctionT:
+    """Keeps `torch.compile` out of a function and its callees, at no cost for each call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+class _Kind(NamedTuple):
+    name: str
+    run: Callable[..., Any]
+    is_view: bool
+    is_native: bool  # it runs none of the program's code
+    is_ignored: bool
+
+
+@lru_cache(maxsize=4096)
+def _kind_of(operator: Any) -> _Kind:
+    if type(operator) is not torch._ops.OpOverload:  # such as `torch.cond`
+        return _Kind(operator.name(), operator, False, False, False)
+    namespace = operator.namespace
+    native = namespace == "aten"
+    is_view = native and operator.is_view
+    return _Kind(operator._schema.name, operator._op, is_view, native, namespace in _BOOKKEEPING)
+
+
+class RecordingMode(TorchDispatchMode):
+    """Passes operators straight through while `tracer` is None."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, lock: threading.RLock, give_up: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self.tracer: Tracer | None = None
+        self._lock = lock
+        self._give_up = give_up
+        self._thread: int | None = None  # on whose stack of modes this one is
+        self._pushed_in_inference_mode = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or compiled functions would run eagerly, and stay so."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`never_compiled` does that job, without a wrapper and without importing Dynamo."""
+        return False
+
+    def switch_on(self) -> None:
+        """May be called again: leaving `inference_mode` undoes half of a push made inside it."""
+        if self._thread is None:
+            self._thread = threading.get_ident()
+            self.__enter__()
+        elif self._thread != threading.get_ident() or _mode_keys_are_set():
+            return
+        for key in _MODE_KEYS:
+            torch._C._dispatch_tls_set_dispatch_key_included(key, True)
+        self._pushed_in_inference_mode = torch.is_inference_mode_enabled()
+
+    def switch_off(self) -> None:
+        """Leaves the stack of modes, unless PyTorch would later restore a state that needs us."""
+        self.tracer = None
+        if self._thread != threading.get_ident() or _get_current_dispatch_mode() is not self:
+            return
+        restored_later = torch._C._current_autograd_node() is not None or (
+            torch.is_inference_mode_enabled() and not self._pushed_in_inference_mode
+        )
+        if not restored_later:
+            self._thread = None
+            self.__exit__(None, None, None)
+
+    def observe(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a piece of our bookkeeping, whose failure must never become the program's."""
+        try:
+            with self._lock:
+                return action(*arguments) if self.tracer else None
+        except Exception as error:
+            self._give_up(error)
+            return None
+
+    @never_compiled
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, run, is_view, is_native, is_ignored = _kind_of(func)
+        kwargs = kwargs or {}
+        tracer, call = self.tracer, None
+        try:
+            if is_native and not types:
+                # The program's `__torch_function__` has seen this call, and must not see it twice.
+                with DisableTorchFunction():
+                    if tracer and not is_view:
+                        call = self.observe(tracer.before, args, kwargs)
+                    began = perf_counter_ns()
+                    result = run(*args, **kwargs)
+                    if tracer and call:
+                        self.observe(tracer.after, call, name, result, perf_counter_ns() - began)
+                    elif tracer:
+                        self.observe(tracer.after_view, name, args, result)
+                return result
+            if tracer is None or is_ignored:
+                return run(*args, **kwargs)
+            with DisableTorchFunction():
+                call = self.observe(tracer.before, args, kwargs)
+            began = perf_counter_ns()
+            result = run(*args, **kwargs)
+            with DisableTorchFunction():
+                self.observe(tracer.after, call, name, result, perf_counter_ns() - began)
+            return result
+        except (RuntimeError, MemoryError) as error:
+            if tracer:
+                with DisableTorchFunction():
+                    self.observe(tracer.failed, error, [args, *kwargs.values()])
+            raise
+
+
+def _mode_keys_are_set() -> bool:
+    return all(map(torch._C._dispatch_tls_is_dispatch_key_included, _MODE_KEYS))
