@@ -1,15 +1,16 @@
 """Any input as our own event log."""
 
 import gzip
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
 from streamprof.collector import Collector
-from streamprof.events import Event, Header
+from streamprof.events import Event, Header, SessionStart
+from streamprof.events.base import NO_TIME
 from streamprof.files import atomic_output
 from streamprof.pipeline import feed_all, named
 from streamprof.readers import AnyPath, Batches, open_input, read_events
@@ -35,8 +36,27 @@ def _copied(batches: Batches, file: IO[bytes], header: Header) -> Iterator[list[
         yield batch
 
 
+def _with_hparams(batches: Batches, hparams: Mapping[str, Any]) -> Batches:
+    """Lays them over the session's own. An input that opens with no session is given one."""
+    begun = False
+    for batch in batches:
+        first = next((i for i, event in enumerate(batch) if event.t != NO_TIME), None)
+        if not begun and first is not None:
+            begun = True
+            if not isinstance(batch[first], SessionStart):
+                batch.insert(first, SessionStart(batch[first].t))
+        for event in batch:
+            if isinstance(event, SessionStart):
+                event.hparams = {**(event.hparams or {}), **hparams}
+        yield batch
+
+
 def export_log(
-    path: AnyPath, output: Path, options: ReadOptions, progress: Progress | None = None
+    path: AnyPath,
+    output: Path,
+    options: ReadOptions,
+    progress: Progress | None = None,
+    hparams: Mapping[str, Any] | None = None,
 ) -> Snapshot:
     """Writes every event, and the reader's repairs. `.gz` and `.zst` outputs are compressed."""
     options = ReadOptions(True, options.module, options.memory_space)
@@ -49,5 +69,8 @@ def export_log(
         elif output.suffix == ".zst":
             file = stack.enter_context(zstd_module().ZstdFile(file, "wb"))
         header = Header(LOG_VERSION, Path(source.name).name, source=found.name)
-        feed_all(_copied(read_events(source, found, options), file, header), collector)
+        batches = read_events(source, found, options)
+        if hparams:
+            batches = _with_hparams(batches, hparams)
+        feed_all(_copied(batches, file, header), collector)
     return named(collector.snapshot(), source.name, found.name)

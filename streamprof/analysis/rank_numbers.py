@@ -1,0 +1,49 @@
+"""Which rank wrote a file, where its content does not say."""
+
+import re
+from collections.abc import Sequence
+
+from streamprof.inputs import stem
+
+# The surest first. A local rank repeats on every node, so it counts only as any number does.
+_LABELS = (
+    re.compile(r"(?<!local[-_])(?<!local)(?<!node[-_])(?<![dtp]p[-_])rank[-_=. ]?(\d{1,9})", re.I),
+    re.compile(r"(?<![a-z])(?:worker|process|proc|task|replica|r)[-_=. ]?(\d{1,5})(?!\d)", re.I),
+)
+_NUMBER = re.compile(r"\d+")
+_MAX_DIGITS = 5  # longer numbers are times and process ids
+
+
+def _labelled(name: str, label: re.Pattern[str]) -> int | None:
+    found = label.findall(name)
+    return int(found[-1]) if found else None
+
+
+def _numbers(name: str) -> list[int | None]:
+    """From the last one back."""
+    runs = (run.lstrip("0") or "0" for run in reversed(_NUMBER.findall(stem(name))))
+    return [int(run) if len(run) <= _MAX_DIGITS else None for run in runs]
+
+
+def _distinct(column: Sequence[int | None]) -> bool:
+    known = [number for number in column if number is not None]
+    return len(set(known)) == len(known) > 0
+
+
+def ranks_in_names(names: Sequence[str]) -> list[int | None]:
+    """The number after a word such as `rank`; else the number that tells the files apart."""
+    ranks = [_labelled(name, _LABELS[0]) for name in names]
+    rest = [name for name, rank in zip(names, ranks, strict=True) if rank is None]
+    numbers = list(map(_numbers, rest))
+    columns = [
+        [row[place] if place < len(row) else None for row in numbers]
+        for place in range(max(map(len, numbers), default=0))
+    ]
+    # Ranks count from zero, so of several telling numbers the smallest is the likeliest.
+    columns.sort(key=lambda column: (column.count(None), max(n or 0 for n in column)))
+    if len(rest) == 1:  # nothing to tell apart, and `resnet50` is no rank
+        apart = re.search(r"(?:^|[-_./])(\d{1,5})$", stem(rest[0]))
+        columns = [[int(apart[1])]] if apart else []
+    columns.insert(0, [_labelled(name, _LABELS[1]) for name in rest])
+    guesses = iter(next(filter(_distinct, columns), []))
+    return [next(guesses, None) if rank is None else rank for rank in ranks]

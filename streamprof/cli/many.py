@@ -1,0 +1,58 @@
+"""The options and endings that commands over many files share."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from streamprof.analysis.tally import Tally
+from streamprof.errors import StreamprofError
+from streamprof.parallel import FilesDone
+from streamprof.render.terminal import tell
+
+WARNINGS_SHOWN = 20
+
+Jobs = Annotated[
+    int | None,
+    typer.Option("--jobs", "-j", metavar="N", min=1, help="Worker processes; one a core if unset."),
+]
+Scheduler = Annotated[
+    str | None,
+    typer.Option("--scheduler", metavar="ADDRESS", help="Read the files on this Dask cluster."),
+]
+DeviceName = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        metavar="NAME",
+        help="Compare this device, not each trace's fullest accelerator.",
+    ),
+]
+
+
+@contextmanager
+def files_bar() -> Iterator[FilesDone | None]:
+    """A bar on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = ("Reading files", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def warn_of_repairs(result: Tally, strict: bool) -> None:
+    shown = result.warnings[:WARNINGS_SHOWN]
+    if len(result.warnings) > WARNINGS_SHOWN:
+        shown.append(f"and {len(result.warnings) - WARNINGS_SHOWN:,} more, which --json lists")
+    tell(*(f"streamprof: warning: {warning}" for warning in shown))
+    if strict and result.anomalies:
+        raise StreamprofError("the input needed repairs, and --strict was given")

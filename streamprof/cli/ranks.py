@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from streamprof.cli import common, many
+from streamprof.files import write_atomically
+from streamprof.inputs import find_inputs
+from streamprof.ranks import read_ranks
+from streamprof.render.ranks import ROWS, ranks_text
+from streamprof.render.ranks_svg import ranks_svg
+from streamprof.render.terminal import say, show
+
+
+def command(
+    locations: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DIR",
+            help="A folder, a glob or files: one trace a rank, in any formats.",
+            show_default=False,
+        ),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="SVG", help="Draw the ranks against time."),
+    ] = None,
+    every_rank: Annotated[
+        bool, typer.Option("--all", help=f"List every rank, not {ROWS} at most.")
+    ] = False,
+    device: many.DeviceName = None,
+    jobs: many.Jobs = None,
+    scheduler: many.Scheduler = None,
+    as_json: common.Json = False,
+    strict: common.Strict = False,
+) -> None:
+    """Compare the ranks of one job: the worst, the spread, and which ran out first."""
+    if as_json and str(output) == "-":
+        raise typer.BadParameter("--json and -o - both need standard output")
+    inputs = find_inputs(locations)
+    if output is not None:
+        for path in inputs.traces:
+            common.protect_input(str(path), output)
+    with many.files_bar() as progress:
+        result = read_ranks(
+            inputs, device=device, jobs=jobs, scheduler=scheduler, progress=progress
+        )
+    if output is not None:
+        write_atomically(output, ranks_svg(result).encode())
+    if as_json:
+        common.print_json(result)
+    elif str(output) != "-":
+        show(*ranks_text(result, None if every_rank else ROWS), "")
+        if output is not None:
+            say(f"Wrote {output}")
+        suspect = next((rank for rank, _ in result.ran_out()), result.by_peak()[0])
+        file = os.path.relpath(inputs.root / suspect.file)
+        say(f"Next: {common.command_line('diagnose', file)}")
+    many.warn_of_repairs(result, strict)

@@ -1,0 +1,69 @@
+"""One trace, or a folder of them, as sessions in a TensorBoard log folder."""
+
+import gc
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from msgspec import field
+
+from streamprof.analysis.digest import unreadable_file
+from streamprof.analysis.tally import Tally
+from streamprof.collector import Collector
+from streamprof.errors import InputError
+from streamprof.inputs import find_inputs, is_pattern, stem
+from streamprof.pipeline import analyse
+from streamprof.readers.source import STDIN, Progress, ReadOptions
+from streamprof.tensorboard.folder import LogFolder
+from streamprof.tensorboard.writer import SessionWriter
+
+ProgressBar = Callable[[str], AbstractContextManager[Progress | None]]
+
+
+class Exported(Tally):
+    output: str = ""
+    sessions: list[str] = field(default_factory=list)
+
+
+def session_name(file: str) -> str:
+    name = "stdin" if file == STDIN else stem(Path(os.path.abspath(file)).name).lstrip(".")
+    return os.fsencode(name).decode(errors="replace") or "trace"
+
+
+def export_tensorboard(
+    location: str,
+    output: Path,
+    options: ReadOptions,
+    hparams: Mapping[str, Any],
+    experiment: bool | None = None,
+    progress_bar: ProgressBar = lambda name: nullcontext(),
+) -> Exported:
+    """In a folder, a file that cannot be read is reported and the others are still written."""
+    result = Exported(output=os.fsencode(output).decode(errors="replace"))
+    folder = LogFolder(output, experiment)
+
+    def export(file: str, name: str, label: str) -> None:
+        collector = Collector()
+        writer = SessionWriter(folder, name, file, collector, hparams)
+        with progress_bar(file) as progress:
+            snapshot = analyse(file, collector, options, progress=progress)
+        result.sessions.append(writer.close(snapshot).parent.relative_to(output).as_posix())
+        result.count(label, snapshot)
+
+    # With a module, a folder is one XLA dump.
+    if is_pattern(location) or (os.path.isdir(location) and options.module is None):
+        inputs = find_inputs([location])
+        for path, name in inputs.short_names().items():
+            try:
+                export(str(path), name, inputs.name(path))
+            except InputError as error:
+                result.skip(unreadable_file(inputs, path, str(error)))
+            gc.collect(1)  # a collector is a cycle, and would outlive its file
+        if not result.sessions:
+            raise result.nothing_read(location)
+    else:
+        export(location, session_name(location), "")
+    result.notes += folder.finish()
+    return result

@@ -1,0 +1,98 @@
+"""Finds the files that a folder or a glob stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from streamprof.errors import InputError
+from streamprof.readers import AnyPath
+from streamprof.readers.source import STDIN, unreadable
+
+_OUR_RESULT = re.compile(r"(?:latest|ranks|snapshot-\d{6,})\.(?:json|svg)")
+_SUFFIXES = re.compile(r"(?<=[^/])(?:\.(?:[a-z]+|pt\.trace))+$")
+
+
+class Inputs(NamedTuple):
+    root: Path  # the deepest folder that holds all that was asked for
+    traces: list[Path]
+    event_files: list[Path]  # TensorBoard's
+
+    def name(self, path: Path) -> str:
+        """The path below the root."""
+        return os.fsencode(path.relative_to(self.root).as_posix()).decode(errors="replace")
+
+    def short_names(self) -> dict[Path, str]:
+        """Each trace's name, without its suffixes unless they are what tells it from another."""
+        by_stem: dict[str, list[Path]] = {}
+        for path in self.traces:
+            by_stem.setdefault(stem(self.name(path)), []).append(path)
+        return {
+            path: short if len(paths) == 1 else self.name(path)
+            for short, paths in by_stem.items()
+            for path in paths
+        }
+
+
+def stem(name: str) -> str:
+    """`lr0.1.json.gz` is `lr0.1`."""
+    return _SUFFIXES.sub("", name)
+
+
+def natural_order(text: str) -> list[tuple[str, int]]:
+    """A sort key by which `rank2` comes before `rank10`."""
+    return [(word, int(digits or -1)) for word, digits in re.findall(r"(\D*)(\d{0,30})", text)]
+
+
+def is_event_file(path: Path) -> bool:
+    return "tfevents" in path.name and not path.name.endswith(".profile-empty")
+
+
+def is_pattern(location: AnyPath) -> bool:
+    return not os.path.lexists(location) and any(sign in str(location) for sign in "*?[")
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    """Follows links, but enters no folder twice, and passes over hidden names."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in files if not name.startswith("."))
+        # A pipe would block for ever; a broken link is kept, to be reported.
+        yield from (path for path in paths if path.is_file() or not path.exists())
+
+
+def _matches(location: AnyPath) -> list[Path]:
+    if str(location) == STDIN:
+        raise InputError("standard input is one trace; give a folder, a glob or files")
+    if is_pattern(location):
+        matches = glob.glob(os.fspath(location), recursive=True)
+        if not matches:
+            raise InputError(f"nothing matches {location}; check the pattern")
+        return [Path(os.path.abspath(match)) for match in matches]
+    try:
+        os.listdir(location) if os.path.isdir(location) else os.stat(location)
+    except OSError as error:
+        raise unreadable(location, error) from error
+    return [Path(os.path.abspath(location))]
+
+
+def find_inputs(locations: Sequence[AnyPath]) -> Inputs:
+    """Folders are searched to any depth. What streamprof itself left in them is passed over."""
+    named = [path for location in locations for path in _matches(location)]
+    folders = {path for path in named if path.is_dir()}
+    root = Path(os.path.commonpath([path if path in folders else path.parent for path in named]))
+    found = {file for folder in folders for file in files_below(folder)}
+    results = {path for path in found if _OUR_RESULT.fullmatch(path.name)}
+    files = (found - results) | (set(named) - folders)
+    files = files or {path for path in results if path.name == "latest.json"}
+    ordered = sorted(files, key=lambda path: (natural_order(str(path)), path))
+    traces = [path for path in ordered if "tfevents" not in path.name]
+    return Inputs(root, traces, list(filter(is_event_file, ordered)))

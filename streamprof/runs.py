@@ -1,0 +1,68 @@
+"""Gathers the sessions of a sweep from traces and from TensorBoard's event files."""
+
+from streamprof.analysis.runs import Runs, run_of_logged, run_of_trace
+from streamprof.errors import InputError
+from streamprof.handlers.anomalies import Anomalies
+from streamprof.inputs import Inputs, natural_order
+from streamprof.parallel import FilesDone, replay_all
+from streamprof.snapshot import Snapshot
+from streamprof.tensorboard.logdir import LogDir
+
+
+def read_runs(
+    inputs: Inputs,
+    *,
+    peak_metric: str | None = None,
+    device: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    progress: FilesDone | None = None,
+) -> Runs:
+    """The sessions in name order. A log and its own export count once."""
+    result = Runs()
+    exported = _add_logged(result, inputs, peak_metric)
+    taken = {run.name for run in result.sessions}
+    digests, unreadable = replay_all(
+        inputs, device=device, jobs=jobs, scheduler=scheduler, progress=progress
+    )
+    for file in unreadable:
+        result.skip(file)
+    for path, name in inputs.short_names().items():
+        if path in digests and digests[path].fingerprint not in exported:
+            name = inputs.name(path) if name in taken else name
+            result.sessions.append(run_of_trace(name, digests[path]))
+            result.count(inputs.name(path), digests[path])
+    if not result.sessions:
+        if inputs.event_files:
+            damage = f" ({result.warnings[0]})" if result.warnings else ""
+            raise InputError(
+                f"no event file in {inputs.root} starts an HParams session{damage}; "
+                "log hyperparameters there, or give a folder of traces"
+            )
+        raise result.nothing_read(inputs.root)
+    result.sessions.sort(key=lambda run: natural_order(run.name))
+    return result
+
+
+def _add_logged(result: Runs, inputs: Inputs, peak_metric: str | None) -> set[str]:
+    """Returns the fingerprints of the traces that these sessions were exported from."""
+    anomalies, damage = Anomalies(), Snapshot()
+    logdir = LogDir(inputs.root, inputs.event_files, anomalies)
+    declared, sessions = logdir.declared_metrics(), logdir.sessions()
+    anomalies.report(damage)
+    result.count("", damage)
+    runs = [run_of_logged(session, declared, peak_metric) for session in sessions]
+    result.sessions += runs
+    if peak_metric is not None and not any(run.peak_metric for run in runs):
+        raise InputError(f"no session has a scalar {peak_metric!r}; check --peak-metric")
+    if metrics := sorted({run.peak_metric for run in runs if run.peak_metric}):
+        result.notes.append(f"Peaks of TensorBoard sessions are the last {' or '.join(metrics)}.")
+    for session in sessions:
+        if outcome := session.outcome:
+            counts = outcome.anomalies.items()
+            warnings = [f"{name} ({count:,}): in the exported trace" for name, count in counts]
+            repairs = Snapshot(
+                complete=outcome.complete, anomalies=outcome.anomalies, warnings=warnings
+            )
+            result.count(session.name, repairs)
+    return {session.outcome.trace for session in sessions if session.outcome}
