@@ -1,0 +1,1 @@
+"""The causes that `diagnose` can name, one to a module."""

@@ -1,0 +1,64 @@
+"""Sites whose retained bytes grow step after step."""
+
+from streamprof.analysis.causes.forecast import forecast
+from streamprof.analysis.causes.growth import FEWEST_STEPS
+from streamprof.analysis.causes.leak import Leak, leak_findings
+from streamprof.analysis.causes.marked_leaks import MarkedLeaks
+from streamprof.analysis.causes.retention import Retention
+from streamprof.events import Step
+from streamprof.handlers.base import Handler
+from streamprof.handlers.index import LiveIndex
+from streamprof.handlers.live import LiveState
+from streamprof.handlers.tensor import DeviceState
+from streamprof.snapshot import Snapshot
+from streamprof.units import plural
+
+LEAK_TOPIC = "Leaks: "  # begins the lines in `unchecked`
+
+
+class LeakHandler(Handler):
+    def __init__(self, live: LiveState, index: LiveIndex, capacity: int | None) -> None:
+        self._live = live
+        self._index = index
+        self._capacity = capacity
+        self._books = Retention(live)
+
+    def on_step(self, event: Step) -> None:
+        self._books.mark()
+
+    def report(self, snapshot: Snapshot) -> None:
+        if snapshot.clock == "point":  # a compiled program, which runs once
+            return
+        marks = self._books.marks
+        if not marks:
+            snapshot.unchecked.append(
+                f"{LEAK_TOPIC}the input has no step marks, so only time windows were compared, which "
+                "shows plain leaks alone. Mark steps with `step` events or the profiler's step(), "
+                "or record with streamprof run."
+            )
+        elif marks < FEWEST_STEPS:
+            snapshot.unchecked.append(
+                f"{LEAK_TOPIC}the input has {plural(marks, 'step')}, and a leak takes {FEWEST_STEPS} "
+                "to show. Record more steps."
+            )
+            return
+        marked = MarkedLeaks(self._books)
+        for name, state in self._live.devices.items():
+            leaks = marked.on_device(state) if marks else self._unmarked(snapshot, state)
+            snapshot.findings += leak_findings(name, leaks, inferred=not marks)
+        forecast(snapshot, self._capacity)
+
+    def _unmarked(self, snapshot: Snapshot, state: DeviceState) -> list[Leak]:
+        from streamprof.analysis.causes.unmarked_leaks import UnmarkedLeaks
+
+        stacks, peak = self._live.stacks, snapshot.devices[state.name].peak
+        at_end = UnmarkedLeaks(snapshot, state.name, stacks, snapshot.t)
+        if at_end.is_worth_a_look():
+            return at_end.among(self._index.by_birth(state))
+        # A program that cleans up shows its leak at the peak, shortly before.
+        is_late = 5 * (snapshot.t - peak.t) <= snapshot.t - snapshot.start
+        if is_late and 2 * state.live_bytes < peak.bytes:
+            at_peak = UnmarkedLeaks(snapshot, state.name, stacks, peak.t)
+            if at_peak.is_worth_a_look():
+                return at_peak.among(self._index.at_peak(state))
+        return []

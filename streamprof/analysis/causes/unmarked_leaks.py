@@ -1,0 +1,209 @@
+"""Finds leaks in a run without step marks, from the live tensors and the timeline.
+
+A leaking site has made its live tensors at regular times, which gives the period. The device's
+floor, its fewest live bytes in a window of time, must have risen by as much, or else the site is
+a queue. One pass through a model's layers looks much the same, and needs further evidence.
+"""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from statistics import median_low
+
+from streamprof.analysis.causes.growth import keeps_pace
+from streamprof.analysis.causes.leak import Leak
+from streamprof.handlers.stacks import StackTable
+from streamprof.handlers.tensor import ScopeAccount, Tensor
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.history import Timeline
+from streamprof.units import format_size, format_time
+
+FEWEST_PERIODS = 8
+_MORE_THAN_LAYERS = 1000
+_CANDIDATES = 200
+_CHECKPOINTS = 5
+
+_BACKWARD = re.compile("backward", re.IGNORECASE)
+_PASS_SCOPE = re.compile(
+    r"forward|backward|fwd|bwd|layer|block|model|module|coder|checkpoint|^aten::", re.IGNORECASE
+)
+_PASS_FUNCTION = re.compile("forward|backward", re.IGNORECASE)
+_SET_UP = re.compile(r"(?<![a-z])(load|init|setup|optim|from_pretrained)|^_apply$", re.IGNORECASE)
+
+
+class _Floor:
+    """The timeline up to one moment."""
+
+    def __init__(self, timeline: Timeline, end: int) -> None:
+        self.start, self.end = timeline.start, end
+        self._bucket = timeline.bucket
+        count = self._index(end) + 1
+        self._lows, self._highs = timeline.min[:count], timeline.max[:count]
+        self._lasts = timeline.last[:count]
+
+    def _index(self, t: int) -> int:
+        return max(t - self.start, 0) // self._bucket
+
+    def at(self, t: int, width: int) -> int:
+        return min(self._lows[self._index(t) : self._index(t + width) + 1], default=0)
+
+    def highest_before(self, t: int, width: int) -> int:
+        starts = range(self.start, t - width, max(width // 2, self._bucket))
+        return max((self.at(start, width) for start in starts), default=0)
+
+    def swing(self, start: int, end: int) -> int:
+        """The deepest fall within that time."""
+        window = slice(self._index(start), self._index(end) + 1)
+        highs = accumulate(self._highs[window], max)
+        lows = [*self._lows[window][1:], *self._lasts[window][-1:]]
+        return max((high - low for high, low in zip(highs, lows, strict=False)), default=0)
+
+    def is_rising(self) -> bool:
+        width = (self.end - self.start) // 6
+        return self.at(self.end - width, width) > self.at(self.end - 2 * width, width)
+
+
+class _Series:
+    """One site's live tensors, gathered into the bursts in which they were made."""
+
+    def __init__(self, tensors: list[Tensor], line: str) -> None:
+        self.example, self.line = tensors[-1], line
+        times = [tensor.event.t for tensor in tensors]
+        pause = _typical_gap(times) // 4
+        self.times, self.sizes = [times[0]], [tensors[0].size]
+        for (before, t), tensor in zip(pairwise(times), tensors[1:], strict=True):
+            if t - before > pause:
+                self.times.append(t)
+                self.sizes.append(0)
+            self.sizes[-1] += tensor.size
+        # The first burst may hold what was set up, and the last what is still in use.
+        if len(self.sizes) > 2:
+            usual = self.sizes[1:-1]
+            if self.sizes[0] > 2 * max(usual):
+                del self.times[0], self.sizes[0]
+            self.sizes[-1] = min(self.sizes[-1], max(usual))
+        self._totals = [0, *accumulate(self.sizes)]
+        self.bytes = self._totals[-1]
+        self.span = self.times[-1] - self.times[0]
+        self.period = self.span // max(len(self.times) - 1, 1)
+
+    def added(self, start: int, end: int) -> int:
+        first, last = (bisect_right(self.times, t) for t in (start, end))
+        return self._totals[last] - self._totals[first]
+
+    def rate(self) -> float:
+        usual = median_low(self.sizes)
+        mostly = 4 * self.sizes.count(usual) >= 3 * len(self.sizes)
+        return usual if mostly else self.bytes / len(self.sizes)
+
+    def is_regular(self, floor: _Floor) -> bool:
+        return (
+            len(self.times) >= FEWEST_PERIODS
+            and 4 * self.span >= floor.end - floor.start
+            and floor.end - self.times[-1] <= max(2 * self.period, self.span // 20)
+            and keeps_pace(self.times, self.sizes, self.times[-1])
+        )
+
+
+def _typical_gap(times: Sequence[int]) -> int:
+    """The length of the gap in which the middle moment lies, were the gaps sorted."""
+    gaps = sorted(after - before for before, after in pairwise(times))
+    return gaps[bisect_right(list(accumulate(gaps)), sum(gaps) // 2) % len(gaps)]
+
+
+class UnmarkedLeaks:
+    """The leaks of one device as of the moment `end`."""
+
+    def __init__(self, snapshot: Snapshot, device: str, stacks: StackTable, end: int) -> None:
+        self._snapshot, self._stacks = snapshot, stacks
+        self._device = snapshot.devices[device]
+        self._floor = _Floor(self._device.timeline, end)
+
+    def is_worth_a_look(self) -> bool:
+        return self._floor.is_rising()
+
+    def among(self, tensors: Iterable[Tensor]) -> list[Leak]:
+        """`tensors` were live at that moment, and come oldest first."""
+        leaking: list[_Series] = []
+        for series in self._candidates(tensors):
+            if self._lifts_floor(series, leaking) and self._is_in_a_loop(series):
+                leaking.append(series)
+        return [self._leak(series) for series in leaking]
+
+    def _candidates(self, tensors: Iterable[Tensor]) -> list[_Series]:
+        by_stack: dict[tuple[ScopeAccount, int | None], list[Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            if tensor.size and not tensor.event.preexisting:
+                by_stack[tensor.account, tensor.event.stack].append(tensor)
+        sites: dict[tuple[ScopeAccount, str], list[Tensor]] = defaultdict(list)
+        for (account, stack), members in by_stack.items():
+            sites[account, self._stacks.line(stack)] += members
+        every = (
+            _Series(sorted(members, key=lambda tensor: tensor.serial), line)
+            for (_, line), members in sites.items()
+            if len(members) >= FEWEST_PERIODS
+        )
+        regular = [series for series in every if series.is_regular(self._floor)]
+        largest = sorted(regular, key=lambda series: -series.bytes)[:_CANDIDATES]
+        return sorted(largest, key=lambda series: -series.span)
+
+    def _checkpoints(self, series: _Series) -> tuple[list[int], int]:
+        """The starts of a few windows across the series, and their width."""
+        width = max(3 * series.period // 2, series.span // 16)
+        room = series.span - width
+        return [
+            series.times[0] + room * i // (_CHECKPOINTS - 1) for i in range(_CHECKPOINTS)
+        ], width
+
+    def _lifts_floor(self, series: _Series, others: Sequence[_Series]) -> bool:
+        floor = self._floor
+        starts, width = self._checkpoints(series)
+        for start, end in pairwise(starts):
+            rise = floor.at(end, width) - floor.at(start, width)
+            explained = sum(other.added(start, end) for other in others)
+            if rise <= 0 or rise < 0.4 * series.added(start, end) + 0.8 * explained:
+                return False
+        if 4 * series.span >= 3 * (floor.end - floor.start):
+            return True
+        # The last tooth of a sawtooth climbs to where the others have been.
+        earlier = floor.highest_before(starts[0], width)
+        return 3 * (floor.at(starts[-1], width) - earlier) >= 2 * series.added(
+            starts[0], starts[-1]
+        )
+
+    def _is_in_a_loop(self, series: _Series) -> bool:
+        floor, scope = self._floor, series.example.account.scope
+        starts, width = self._checkpoints(series)
+        swing = min(floor.swing(start, end + width) for start, end in pairwise(starts))
+        if swing <= 0:  # nothing is ever freed, as while weights are loaded
+            return False
+        functions = [frame.name for frame in self._stacks.frames(series.example.event.stack)]
+        if any(map(_SET_UP.search, [scope, *functions])):
+            return self._outlasts_a_pass(series, functions)
+        if len(series.times) > _MORE_THAN_LAYERS:
+            return True
+        if _PASS_SCOPE.search(scope) or any(map(_PASS_FUNCTION.search, functions)):
+            return self._outlasts_a_pass(series, functions)
+        return swing >= series.rate() * (1 if scope or functions else 4)
+
+    def _outlasts_a_pass(self, series: _Series, functions: Sequence[str]) -> bool:
+        """Whether the site grew throughout a trace in which backward passes ran."""
+        floor, snapshot = self._floor, self._snapshot
+        if floor.end != snapshot.t or 3 * series.span < 2 * (floor.end - floor.start):
+            return False
+        if any(map(_BACKWARD.search, [series.example.account.scope, *functions])):
+            return False
+        names = [row.scope for row in self._device.scopes]
+        names += (frame.name for frames in snapshot.stacks.values() for frame in frames)
+        return any(map(_BACKWARD.search, names))
+
+    def _leak(self, series: _Series) -> Leak:
+        period = format_time(series.period, self._snapshot.clock)
+        pattern = (
+            f"The input has no step marks, so a step is inferred: every {period} or so, this site "
+            f"left {format_size(series.rate())} behind, {len(series.times):,} times so far."
+        )
+        scope = series.example.account.scope
+        return Leak(scope, series.line, series.bytes, series.rate(), pattern, series.example)

@@ -1,0 +1,99 @@
+from typing import Annotated
+
+import typer
+
+from streamprof.analysis.budget import Budget, Tolerance, breaches, parse_tolerance, why_unfit
+from streamprof.analysis.causes.leaks import LEAK_TOPIC
+from streamprof.analysis.diff import unlike_measures
+from streamprof.cli import common, comparing
+from streamprof.errors import InputError
+from streamprof.readers.source import ReadOptions
+from streamprof.render.terminal import say
+from streamprof.snapshot import Snapshot
+from streamprof.units import format_size, plural
+
+
+def command(
+    file: common.File,
+    max_peak: Annotated[
+        int | None, common.size_option("--max-peak", help="The most live bytes on any device.")
+    ] = None,
+    no_leaks: Annotated[bool, typer.Option("--no-leaks", help="Fail if a leak is found.")] = False,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Fail if a peak is above that of this run or snapshot."),
+    ] = None,
+    tolerance: Annotated[
+        str | None,
+        typer.Option(metavar="AMOUNT", help="How far above the baseline, such as 5% or 100MiB."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Check only this device, such as cuda:0.")
+    ] = None,
+    module: common.Module = None,
+    memory_space: common.MemorySpace = 0,
+    as_json: common.Json = False,
+    strict: common.Strict = False,
+) -> None:
+    """Gate a run in CI: exit 3 if it is over its memory budget."""
+    if max_peak is None and baseline is None and not no_leaks:
+        raise typer.BadParameter("nothing to check: give --max-peak, --no-leaks or --baseline")
+    allowed = _tolerance(tolerance, baseline)
+    comparing.one_standard_input(file, baseline)
+    options = ReadOptions(module=module, memory_space=memory_space)
+    run = common.load(file, options=options, accept_saved=True)
+    inputs, earlier = [(file, run)], None
+    if baseline is not None:
+        earlier = common.load(baseline, options=options, accept_saved=True)
+        if reason := why_unfit(earlier):
+            raise InputError(f"{baseline} cannot be a baseline: {reason}")
+        inputs.append((baseline, earlier))
+
+    budget = Budget(max_peak, no_leaks, earlier, allowed, device)
+    found, unfit = breaches(run, budget), why_unfit(run, device)
+    if as_json:
+        verdict = {"passed": not found and not unfit, "breaches": found, "unfit": unfit}
+        peaks = {name: result.peak.bytes for name, result in run.devices.items()}
+        common.print_json({**verdict, "peak_bytes": peaks, **comparing.repairs(inputs)})
+    elif found:
+        say(*(f"Over budget: {breach.sentence}" for breach in found))
+    elif not unfit:
+        say(_passed(run, budget))
+    comparing.warn_of_repairs(inputs, _cautions(run, budget), strict and not found)
+    if found:
+        raise typer.Exit(common.OVER_BUDGET)
+    if unfit:
+        raise InputError(f"{file} cannot pass: {unfit}")
+
+
+def _tolerance(text: str | None, baseline: str | None) -> Tolerance:
+    if text is None:
+        return Tolerance()
+    if baseline is None:
+        raise typer.BadParameter("it needs --baseline", param_hint="--tolerance")
+    try:
+        return parse_tolerance(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--tolerance") from error
+
+
+def _passed(run: Snapshot, budget: Budget) -> str:
+    name = budget.device or max(run.devices, key=lambda name: run.devices[name].peak.bytes)
+    facts = [f"{name} peaked at {format_size(run.devices[name].peak.bytes)}"]
+    if budget.max_peak is not None:
+        facts.append(f"the limit is {format_size(budget.max_peak)}")
+    if budget.baseline is not None:
+        facts.append("no peak is over what the baseline allows")
+    if budget.no_leaks:
+        facts.append("no leak was found")
+    return f"Within budget: {'; '.join(facts)}."
+
+
+def _cautions(run: Snapshot, budget: Budget) -> list[str]:
+    cautions = [line for line in run.unchecked if budget.no_leaks and line.startswith(LEAK_TOPIC)]
+    cautions += (
+        f"{plural(result.oom_count, 'request')} failed on {name}, and the peak leaves that out"
+        for name, result in run.devices.items()
+        if result.oom_count
+    )
+    return cautions + (unlike_measures(budget.baseline, run) if budget.baseline else [])

@@ -1,0 +1,34 @@
+"""What the commands that read two inputs share."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from streamprof.errors import StreamprofError
+from streamprof.render.terminal import tell
+from streamprof.snapshot import Snapshot
+
+Inputs = Sequence[tuple[str, Snapshot]]  # each with the name that the user gave
+
+
+def one_standard_input(*files: str | None) -> None:
+    if files.count("-") > 1:
+        raise typer.BadParameter("only one of the inputs can be standard input")
+
+
+def repairs(inputs: Inputs) -> dict[str, Any]:
+    """As `common.repairs`, for all the inputs together."""
+    anomalies: Counter[str] = Counter()
+    for _, snapshot in inputs:
+        anomalies.update(snapshot.anomalies)
+    return {"complete": all(run.complete for _, run in inputs), "anomalies": dict(anomalies)}
+
+
+def warn_of_repairs(inputs: Inputs, cautions: Sequence[str], strict: bool) -> None:
+    """As `common.warn_of_repairs`, naming the input of each."""
+    warnings = [f"{file}: {warning}" for file, run in inputs for warning in run.warnings]
+    tell(*(f"streamprof: warning: {warning}" for warning in (*warnings, *cautions)))
+    if strict and any(run.anomalies for _, run in inputs):
+        raise StreamprofError("the input needed repairs, and --strict was given")

@@ -1,0 +1,34 @@
+from streamprof.analysis.diagnosis import with_capacity
+from streamprof.cli import common
+from streamprof.collector import Collector
+from streamprof.readers.source import ReadOptions
+from streamprof.render.findings import diagnosis_lines
+from streamprof.render.terminal import say
+
+
+def command(
+    file: common.File,
+    capacity: common.Capacity = None,
+    until: common.Until = None,
+    module: common.Module = None,
+    memory_space: common.MemorySpace = 0,
+    as_json: common.Json = False,
+    strict: common.Strict = False,
+) -> None:
+    """Say why memory ran out or grows, and what to change."""
+    options = ReadOptions(module=module, memory_space=memory_space)
+    collector = Collector(capacity=capacity)
+    snapshot = common.load(file, collector, options, until=until, accept_saved=until is None)
+    if capacity and not collector.live.clock.started:  # a saved snapshot
+        with_capacity(snapshot, capacity)
+    if as_json:
+        common.print_json(
+            {
+                "findings": snapshot.findings,
+                "unchecked": snapshot.unchecked,
+                **common.repairs(snapshot),
+            }
+        )
+    else:
+        say(*diagnosis_lines(snapshot, capacity))
+    common.warn_of_repairs(snapshot, strict)
