@@ -17,6 +17,8 @@ class Pool(Struct):
     free_bytes: int
     largest_free_block: int
     fragmentation: float
+    releasable_bytes: int = 0  # of the free bytes, those in segments that hold nothing
+    pending_bytes: int = 0  # released, but still in use on another stream
 
 
 class SegmentSpan(Struct):
@@ -37,7 +39,10 @@ class Reserved(Struct):
     largest_free_block: int | None = None
     pools: list[Pool] = []
     timeline: Timeline | None = None
-    segments: list[SegmentSpan] = []
+    segments: list[SegmentSpan] = []  # those of greatest area
+    folded_segments: int = 0  # how many others there were
+    bytes_at_live_peak: int | None = None
+    pools_at_live_peak: list[Pool] = []
 
 
 class FailedRequest(Struct):
@@ -56,3 +61,4 @@ class FailedRequest(Struct):
     reserved_bytes: int | None = None
     pools: list[Pool] = []
     pinning: list[TensorInfo] = []  # tensors that keep the emptiest segments from being given back
+    pinned_free_bytes: list[int] = []  # for each of those, the free bytes in its segment

@@ -1,0 +1,131 @@
+"""Reserved memory, and the state at each failed request."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from streamprof.events import (
+    OutOfMemory,
+    ReleaseComplete,
+    ReservedTotal,
+    SegmentAlloc,
+    SegmentFree,
+)
+from streamprof.handlers.attribution import attribute
+from streamprof.handlers.base import Handler
+from streamprof.handlers.index import LiveIndex
+from streamprof.handlers.live import LiveState
+from streamprof.handlers.pools import Segment, survey_pools
+from streamprof.handlers.reserved import ReservedMemory
+from streamprof.handlers.tensor import DeviceState, Tensor
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.allocator import FailedRequest, Reserved
+from streamprof.snapshot.holdings import Holdings
+from streamprof.text import shorten
+
+MAX_FAILURES = 8  # on a device: the first ones, and the latest, which is the one that ends a run
+MAX_POOLS = 1000
+MAX_MESSAGE = 2000
+
+
+class _Failure(NamedTuple):
+    """The state at a failed request. Summing it up waits, since a later one may replace it."""
+
+    request: FailedRequest
+    live: list[Tensor]
+    pending: list[Tensor]
+    segments: list[Segment]
+
+
+class AllocatorHandler(Handler):
+    def __init__(self, live: LiveState, index: LiveIndex, top: int) -> None:
+        self._live = live
+        vars(live).setdefault("pending", {})  # WIRING
+        self._index = index
+        self._top = top
+        self._reserved: dict[str, ReservedMemory] = {}
+        self._failure_counts: Counter[str] = Counter()
+        self._first_failures: dict[str, list[FailedRequest]] = defaultdict(list)
+        self._latest_failure: dict[str, _Failure] = {}
+
+    def reserved_bytes(self, device: str) -> int | None:
+        """What is reserved right now; None if the input has not said."""
+        return self._reserved[device].bytes if device in self._reserved else None
+
+    def _memory(self, device: str) -> ReservedMemory:
+        if device not in self._reserved:
+            self._reserved[device] = ReservedMemory(self._live, self._live.device(device))
+        return self._reserved[device]
+
+    def on_segment_alloc(self, event: SegmentAlloc) -> None:
+        self._memory(event.device).reserve(event)
+
+    def on_segment_free(self, event: SegmentFree) -> None:
+        self._memory(event.device).give_back(event)
+
+    def on_reserved(self, event: ReservedTotal) -> None:
+        self._memory(event.device).set_total(event.t, event.bytes)
+
+    def on_release_complete(self, event: ReleaseComplete) -> None:
+        self._live.pending.pop(event.id, None)
+
+    def on_oom(self, event: OutOfMemory) -> None:
+        live, name = self._live, event.device
+        device, memory = live.device(name), self._reserved.get(name)
+        request = FailedRequest(
+            t=event.t,
+            size=event.size,
+            live=Holdings(),
+            scope=live.scopes.path(event.tid) if event.scope is None else event.scope,
+            step=live.step,
+            stream=event.stream,
+            stack=event.stack,
+            line=live.stacks.line(event.stack),
+            message=event.message and shorten(event.message, MAX_MESSAGE),
+            device_free=event.device_free,
+            reserved_bytes=self.reserved_bytes(name),
+        )
+        segments = list(memory.segments) if memory else []
+        tensors = list(self._index.by_birth(device))
+        failure = _Failure(request, tensors, self._pending(device), segments)
+        self._failure_counts[name] += 1
+        if self._failure_counts[name] < MAX_FAILURES:
+            self._first_failures[name].append(self._explained(failure))
+        else:
+            self._latest_failure[name] = failure
+
+    def _pending(self, device: DeviceState) -> list[Tensor]:
+        return [tensor for tensor in self._live.pending.values() if tensor.device is device]
+
+    def _explained(self, failure: _Failure) -> FailedRequest:
+        pools, pinned = survey_pools(failure.segments, failure.live, failure.pending)
+        return replace(
+            failure.request,
+            live=attribute(Holdings(), failure.live, self._live.stacks, self._top),
+            pools=pools[:MAX_POOLS],
+            pinning=[each.tensor.info() for each in pinned[: self._top]],
+            pinned_free_bytes=[each.free_bytes for each in pinned[: self._top]],
+        )
+
+    def _summary(self, name: str, snapshot: Snapshot) -> Reserved:
+        memory, device = self._reserved[name], self._live.devices[name]
+        result = memory.summary(snapshot.t)
+        if memory.lists_segments:
+            tensors = self._index.by_birth(device)
+            pools, _ = survey_pools(memory.segments, tensors, self._pending(device))
+            at_peak, _ = survey_pools(memory.segments_at_live_peak(), self._index.at_peak(device))
+            result.largest_free_block = max((pool.largest_free_block for pool in pools), default=0)
+            result.pools, result.pools_at_live_peak = pools[:MAX_POOLS], at_peak[:MAX_POOLS]
+            if max(len(pools), len(at_peak)) > MAX_POOLS:
+                snapshot.notes.append(f"Only the {MAX_POOLS:,} largest pools on {name} are listed.")
+        return result
+
+    def report(self, snapshot: Snapshot) -> None:
+        for name in self._reserved:
+            snapshot.devices[name].reserved = self._summary(name, snapshot)
+        for name, count in self._failure_counts.items():
+            result = snapshot.devices[name]
+            result.oom_count, result.ooms = count, list(self._first_failures[name])
+            if name in self._latest_failure:
+                result.ooms.append(self._explained(self._latest_failure[name]))
