@@ -1,0 +1,57 @@
+"""The few keys beside the events that we read. The others can hold secrets, and stay unread."""
+
+from typing import Any
+
+import msgspec
+
+from streamprof.events import DeviceInfo, Header
+from streamprof.readers.torch_trace.records import DeviceProperties
+from streamprof.readers.torch_trace.scan import MAX_MICROSECONDS, Scan
+
+MEASURE = "allocated bytes, as the allocator counts them (on a GPU, whole blocks)"
+
+# c10::DeviceType. PyTorch's users know ROCm's devices (6) as "cuda" too.
+_DEVICE_TYPES = (
+    *("cpu", "cuda", "mkldnn", "opengl", "opencl", "ideep", "cuda", "fpga", "maia", "xla"),
+    *("vulkan", "metal", "xpu", "mps", "meta", "hpu", "ve", "lazy", "ipu", "mtia", "privateuseone"),
+)
+
+
+class _Distributed(msgspec.Struct):
+    rank: int | None = None
+    world_size: int | None = None
+
+
+def device_name(device_type: int, index: int) -> str:
+    known = 0 <= device_type < len(_DEVICE_TYPES)
+    name = _DEVICE_TYPES[device_type] if known else f"type{device_type}"
+    return name if index < 0 or name == "cpu" or (name, index) == ("mps", 0) else f"{name}:{index}"
+
+
+def base_time(scan: Scan) -> int:
+    base = scan.stream.field("baseTimeNanoseconds", int) or 0
+    return base if 0 <= base < MAX_MICROSECONDS * 1000 and base + scan.end < 2**63 else 0
+
+
+def header(scan: Scan) -> Header:
+    field = scan.stream.field
+    # A broken description of the process groups still leaves these two to be found.
+    job = field("distributedInfo", _Distributed) or _Distributed(
+        field("rank", int), field("world_size", int)
+    )
+    return Header(
+        1, rank=job.rank, world_size=job.world_size, source="pytorch-trace", measure=MEASURE
+    )
+
+
+def device_infos(scan: Scan) -> list[DeviceInfo]:
+    """The file lists every accelerator of the machine; only those that were used matter."""
+    kind: Any = list[DeviceProperties]
+    listed = {entry.id: entry for entry in scan.stream.field("deviceProperties", kind) or ()}
+    return [
+        DeviceInfo(
+            device_name(device_type, index), listed[index].total_global_mem, listed[index].name
+        )
+        for device_type, index in sorted(scan.devices.values())
+        if device_type and index in listed
+    ]

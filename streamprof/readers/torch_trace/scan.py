@@ -1,0 +1,218 @@
+"""The one pass over the file, which turns its events into rows to be sorted by time."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from decimal import Decimal
+from functools import lru_cache
+from typing import IO, Any
+
+import numpy as np
+
+from streamprof.readers.json_stream import EventStream
+from streamprof.readers.source import Source
+from streamprof.readers.spill import Rows, Sorter, TextTable, make_rows
+from streamprof.readers.torch_trace import records
+from streamprof.readers.torch_trace.records import Args, CallArgs, TraceEvent
+
+Events = list[TraceEvent[Any, Any]]
+
+BATCH_EVENTS = 2048
+MAX_MICROSECONDS = 4e15  # the year 2096; a sum of two such times fits 64 bits of nanoseconds
+
+# The capitalised categories are those of 2021. The legacy profiler wrote none.
+_HOST = frozenset(("cpu_op", "user_annotation", "Operator", ""))
+_RUNTIME = frozenset(("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime"))
+_KERNELS = frozenset(("Kernel", "Memcpy", "Memset", "kernel", "gpu_memcpy", "gpu_memset"))
+_MOMENTS = {"[memory]": records.MEMORY, "[OutOfMemory]": records.OUT_OF_MEMORY}
+
+STEP_NAME = re.compile(r"ProfilerStep#(\d{1,18})")
+_FRACTIONAL_TIME = re.compile(rb'"ts"\s*:\s*"?(\d{13,16})\.\d*[1-9]')
+
+
+class Scan:
+    """A trace's rows. Their sorters are filled by `run`."""
+
+    def __init__(self, source: Source, file: IO[bytes], detail: bool) -> None:
+        # A double holds three decimals only below 2^43, which times after a base never reach.
+        found = _FRACTIONAL_TIME.search(source.head)
+        self._decimal = found is not None and int(found[1]) >= 2**43
+        event_type: Any = TraceEvent
+        event_type = event_type[Decimal if self._decimal else float, CallArgs if detail else Args]
+        self.stream: EventStream[TraceEvent[Any, Any]] = EventStream(source, event_type)
+        self._detail = detail
+
+        self.texts = TextTable(file)
+        self.moments = Sorter(file, records.MOMENT, records.MOMENT_ORDER)
+        self.spans = Sorter(file, records.SPAN, records.SPAN_ORDER)
+        self.frames = Sorter(file, records.SPAN, records.SPAN_ORDER)
+        self.links = Sorter(file, records.CALL, records.LINK_ORDER)  # only with detail
+
+        self.devices: dict[int, tuple[int, int]] = {}  # type and index, by the rows' code
+        self.start, self.end = 2**63, -(2**63)
+        self.unusable = 0  # events without a time or a size
+        self._old_spans = 0
+
+    def run(self) -> None:
+        for events in _at_least(BATCH_EVENTS, self.stream.batches()):
+            spans = [e for e in events if e.ph == "X"]
+            if host := [e for e in spans if e.cat in _HOST]:
+                self._add_host_spans(host)
+            if len(host) < len(spans):
+                self._add_other_spans(spans)
+            if len(spans) < len(events):
+                self._add_memory([e for e in events if e.name in _MOMENTS])
+
+    def _add_host_spans(self, events: Events) -> None:
+        events, rows = self._span_rows(events)
+        categories = {e.cat for e in events}
+        if "user_annotation" in categories:
+            rows["kind"][[e.cat == "user_annotation" for e in events]] = records.ANNOTATION
+        if "Operator" in categories:  # written when they end, so callees come before callers
+            rows["tie"] = -np.arange(self._old_spans, self._old_spans + len(rows))
+            self._old_spans += len(rows)
+        if any(stacks := [e.args.call_stack for e in events]):
+            rows["stack"] = [self.texts[stack] for stack in stacks]
+        for name in {e.name for e in events}:
+            if "#" in name:
+                self._mark_annotation(name, events, rows)
+        self.spans.add(rows)
+        self._cover(rows["t"], -rows["minus_end"])
+        if self._detail:
+            inputs = (b"[%b,%b,%b]" % (e.args.dims, e.args.types, e.args.strides) for e in events)
+            numbers = [self.texts[text.decode(errors="replace")] for text in inputs]
+            self._add_calls(rows, [2 * e.args.external_id for e in events], inputs=numbers)
+
+    def _mark_annotation(self, name: str, events: Events, rows: Rows) -> None:
+        """PyTorch's own annotations have a `#`, and older files list them as operators."""
+        named = np.flatnonzero([e.name == name for e in events])
+        rows["kind"][named] = records.ANNOTATION
+        if step := STEP_NAME.fullmatch(name):
+            t = rows["t"][named]
+            self.moments.add(make_rows(records.MOMENT, len(t), t=t, size=int(step[1])))
+
+    def _add_other_spans(self, events: Events) -> None:
+        self.frames.add(self._span_rows([e for e in events if e.cat == "python_function"])[1])
+        if not self._detail:
+            return
+        calls, rows = self._span_rows([e for e in events if e.cat in _RUNTIME])
+        self._add_calls(
+            rows, [2 * e.args.correlation + 1 for e in calls], kind=records.RUNTIME_CALL
+        )
+        kernels = [e for e in events if e.cat in _KERNELS and 0 <= e.dur < MAX_MICROSECONDS]
+        links = [_kernel_link(e.args) for e in kernels]
+        times = _nanoseconds(np.array([e.dur for e in kernels]))
+        self.links.add(
+            make_rows(records.CALL, len(kernels), kind=records.KERNEL, link=links, device_ns=times)
+        )
+
+    def _add_calls(self, spans: Rows, links: list[int], **columns: Any) -> None:
+        columns = {name: spans[name] for name in records.SPAN.names or ()} | columns
+        self.links.add(make_rows(records.CALL, len(spans), link=links, on_host=True, **columns))
+
+    def _add_memory(self, events: Events) -> None:
+        events, t = self._timed(events, np.array([e.args.size != records.ABSENT for e in events]))
+        if not events:
+            return
+        args = [e.args for e in events]
+        devices = [a.device_type * 2**16 + a.device_id for a in args]
+        for code in set(devices) - self.devices.keys():
+            first = args[devices.index(code)]
+            self.devices[code] = (first.device_type, first.device_id)
+        rows = make_rows(
+            records.MOMENT,
+            len(events),
+            t=t,
+            after_steps=True,
+            kind=[_MOMENTS[e.name] for e in events],
+            device=devices,
+            tid=_threads(events),
+            size=[a.size for a in args],
+            addr=_addresses([a.addr for a in args]),
+            total=[a.total for a in args],
+            reserved=[a.reserved for a in args],
+        )
+        self.moments.add(rows)
+        self._cover(t, t)
+
+    def _span_rows(self, events: Events) -> tuple[Events, Rows]:
+        durations = np.array([e.dur for e in events])
+        usable = durations < MAX_MICROSECONDS
+        events, t = self._timed(events, usable)
+        # Some versions give a negative length to a span that was still open at the end.
+        ends = t + _nanoseconds(durations[usable].clip(0))
+        texts = self.texts
+        names = [texts[e.name] for e in events]
+        return events, make_rows(
+            records.SPAN, len(events), t=t, minus_end=-ends, tid=_threads(events), name=names
+        )
+
+    def _timed(self, events: Events, usable: Rows) -> tuple[Events, Rows]:
+        """The usable events and their times. Those without a time are taken out of `usable`."""
+        times = np.array([e.ts for e in events], np.float64)
+        usable[~(np.abs(times) < MAX_MICROSECONDS)] = False
+        if not usable.all():
+            self.unusable += len(events) - int(usable.sum())
+            events, times = [events[i] for i in np.flatnonzero(usable)], times[usable]
+        if self._decimal:
+            return events, np.array([round(e.ts * 1000) for e in events], np.int64)
+        return events, _nanoseconds(times)
+
+    def _cover(self, starts: Rows, ends: Rows) -> None:
+        if len(starts):
+            self.start = min(self.start, int(starts.min()))
+            self.end = max(self.end, int(ends.max()))
+
+
+def _at_least(count: int, batches: Iterator[Events]) -> Iterator[Events]:
+    """Joins short batches, since NumPy's cost is per call."""
+    events: Events = []
+    for batch in batches:
+        events += batch
+        if len(events) >= count:
+            yield events
+            events = []
+    yield events
+
+
+def _nanoseconds(microseconds: Rows) -> Rows:
+    """The two parts are scaled apart, since their product has more digits than a double."""
+    whole = np.floor(microseconds)
+    fraction = np.rint((microseconds - whole) * 1000)
+    return whole.astype(np.int64) * 1000 + fraction.astype(np.int64)  # type: ignore[no-any-return]
+
+
+def _kernel_link(args: CallArgs) -> int:
+    """Even links are operators' ids, and odd ones those of calls to the device's runtime."""
+    operator = args.external_id or args.kernel_external_id
+    # In files of 2022 a kernel's "External id" only repeats its correlation.
+    return 2 * operator if operator not in (0, args.correlation) else 2 * args.correlation + 1
+
+
+def _threads(events: Events) -> int | list[int]:
+    tids = [e.tid for e in events]
+    if tids and tids.count(tids[0]) == len(tids):
+        return _thread_number(tids[0])
+    return list(map(_thread_number, tids))
+
+
+@lru_cache(maxsize=1024)
+def _thread_number(tid: int | str) -> int:
+    """One file may write a thread both as `25738` and as `"25738"`; others have names."""
+    text = str(tid)
+    return int(text) if re.fullmatch(r"-?\d{1,18}", text) else zlib.crc32(text.encode())
+
+
+def _addresses(addresses: list[int | str]) -> Rows:
+    """Pointers above 2^63 are written as negative numbers by some versions."""
+    try:
+        return np.array(addresses, np.int64).view(np.uint64)
+    except (OverflowError, ValueError):
+        return np.array([_address(address) % 2**64 for address in addresses], np.uint64)
+
+
+def _address(address: int | str) -> int:
+    try:
+        return address if isinstance(address, int) else int(address, 0)
+    except ValueError:
+        return 0
