@@ -18,7 +18,24 @@ from streamprof.render.terminal import say, show, tell
 from streamprof.snapshot.operators import OperatorTable
 from streamprof.units import SECOND, format_size, parse_time
 
-_MEGENGINE_FLAGS = ["top", "type", "aggregate-by", "opr-name", "input-dtype", "top-end-key", "aggregate", "order-by", "copy-time", "min-time", "max-time", "show-host", "dump-only-opr", "confluence", "wiki", "print-only"]
+_MEGENGINE_FLAGS = [
+    "top",
+    "type",
+    "aggregate-by",
+    "opr-name",
+    "input-dtype",
+    "top-end-key",
+    "aggregate",
+    "order-by",
+    "copy-time",
+    "min-time",
+    "max-time",
+    "show-host",
+    "dump-only-opr",
+    "confluence",
+    "wiki",
+    "print-only",
+]
 
 
 def _spelled_out(flag: str) -> str:

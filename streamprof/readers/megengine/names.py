@@ -1,6 +1,7 @@
 """What MegEngine's names say."""
 
 import re
+from functools import lru_cache
 
 _COUNTER = re.compile(r"\[\d+\]")
 _TENSOR = re.compile(r"(.*):\d+", re.DOTALL)
@@ -24,6 +25,7 @@ def operator_scope(name: str) -> str:
     return "/".join(name.split(".")[:-1]) if _DOTTED.fullmatch(name) else ""
 
 
+@lru_cache(maxsize=256)
 def device_name(comp_node: str) -> str:
     """`CompNode("gpu0:1" from "xpux:1")` is `gpu0`: a device's streams share its memory."""
     match = _DEVICE.match(comp_node.removeprefix('CompNode("'))
