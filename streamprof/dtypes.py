@@ -40,6 +40,10 @@ _ALIASES = {
     "fp32": "float32",
     "fp64": "float64",
     "bf16": "bfloat16",
+    # MegEngine's
+    **{f"quantizeds{bits}": f"qint{bits}" for bits in (1, 4, 8, 16, 32)},
+    **{f"quantized{bits}asymm": f"quint{bits}" for bits in (4, 8)},
+    **{f"{kind}b{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (1, 2, 4)},
 }
 _SIZED = re.compile(
     r"(?:q?u?int|b?float|complex|bits|datetime|timedelta)([1-9]\d{0,2})(?:_[a-z0-9]+?)??(?:_?x(\d))?"

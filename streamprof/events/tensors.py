@@ -34,6 +34,7 @@ class TensorProduce(TimedEvent, tag="produce"):
     unpadded: Size | None = None  # where dtype and shape do not give it
     preexisting: bool = False  # older than the recording
     only: Literal["count", "draw"] | None = None  # has no chunk; adds no bytes
+    block: Size | None = None  # the allocator's whole block, where `size` is the request
 
 
 class TensorRelease(TimedEvent, tag="release"):

@@ -28,7 +28,7 @@ def attribute(
         event, declaration, size = tensor.event, tensor.declaration, tensor.size
         key = (
             tensor.scope,
-            event.name or (declaration.name if declaration else ""),
+            event.name or (declaration and declaration.name) or event.op or "",
             category_of(event, declaration) or "",
             event.stack,
         )

@@ -1,5 +1,6 @@
 """Turns lifetimes into chunks of address x time."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -13,7 +14,7 @@ from streamprof.handlers.packing import Packer
 from streamprof.handlers.tensor import DeviceState, Tensor
 from streamprof.snapshot.history import Chunk
 
-_SPELLINGS = {"bfloat16": "BFloat16"}
+_MEGENGINE_ONLY = re.compile(r"Byte|Quantized\w+|U?[Ii]ntB\d")
 
 
 class Placed(NamedTuple):
@@ -34,9 +35,9 @@ def layout_text(
     if strides is None or len(strides) != len(shape):
         strides = contiguous_strides(shape)
     dims = ",".join(map("{}({})".format, shape, strides))
-    # MegEngine's untyped "Byte" is not its Uint8.
-    dtype = dtype if dtype == "Byte" else canonical_dtype(dtype or "")
-    return "{" + f"{dims} {_SPELLINGS.get(dtype, dtype.capitalize())}".rstrip() + "}"
+    if not _MEGENGINE_ONLY.fullmatch(dtype or ""):
+        dtype = canonical_dtype(dtype or "").capitalize().replace("Bfloat", "BFloat")
+    return "{" + f"{dims} {dtype}".rstrip() + "}"
 
 
 def make_chunk(tensor: Tensor, address: int, packed: bool, now: int) -> Chunk:

@@ -29,6 +29,7 @@ from streamprof.snapshot import Device, Snapshot
 from streamprof.text import OTHER
 
 MAX_DEVICES = 256
+MAX_PENDING = 2**16
 MAX_CATEGORIES = 16  # curves in the timeline
 
 BOOKED_KINDS = (TensorDeclare, TensorProduce, TensorRelease)
@@ -55,6 +56,7 @@ class LiveState(Handler):
         self.stacks = StackTable(self.anomalies)
         self.devices: dict[str, DeviceState] = {}
         self.tensors: dict[int, Tensor] = {}  # by id, in the order of birth, views too
+        self.pending: dict[int, Tensor] = {}  # released, but not yet reusable; by id
         self.categories: dict[str | None, int] = {None: 0}
         self.step: int | None = None
         self.serial = 0
@@ -148,6 +150,8 @@ class LiveState(Handler):
                     continue
                 if freed.declaration is not None:
                     retired[tensor_id] = freed.declaration
+                if event.pending:
+                    self._await_completion(freed)
                 if freed.shared and (freed := self._let_go(freed, now)) is None:
                     continue
                 freed.ended = now
@@ -173,7 +177,7 @@ class LiveState(Handler):
                 t, tensor_id = event.t, event.id
                 now = t if t >= now else self._raise_time(event, now)
                 # With another name, it is meant for the id's next tensor.
-                if tensor_id in tensors and tensors[tensor_id].name in ("", event.name):
+                if tensor_id in tensors and tensors[tensor_id].given_name in ("", event.name):
                     self._redeclare(tensors[tensor_id], event)
                 else:
                     waiting[tensor_id] = event
@@ -198,6 +202,12 @@ class LiveState(Handler):
         )
         self.apply([TensorRelease(now, tensor_id)], {})
         self.clock.events -= 1
+
+    def _await_completion(self, tensor: Tensor) -> None:
+        if len(self.pending) >= MAX_PENDING:
+            self.pending = dict(list(self.pending.items())[MAX_PENDING // 2 :])
+            self.anomalies.note("Many pending releases never completed, and count as reusable.")
+        self.pending[tensor.event.id] = tensor
 
     def _redeclare(self, tensor: Tensor, declaration: TensorDeclare) -> None:
         """Takes a name or a category that became known only after the tensor's birth."""

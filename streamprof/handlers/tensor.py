@@ -32,8 +32,12 @@ class Tensor(Struct, eq=False, gc=False):
     counted: bool = True  # it adds bytes, as views do not
 
     @property
-    def name(self) -> str:
+    def given_name(self) -> str:
         return self.event.name or (self.declaration.name if self.declaration else "")
+
+    @property
+    def name(self) -> str:
+        return self.given_name or self.event.op or ""
 
     @property
     def category(self) -> str | None:

@@ -8,6 +8,7 @@ import itertools
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, Protocol
 
 from streamprof.events import Anomaly
@@ -38,10 +39,22 @@ class _GzipMember:
 
     def __init__(self) -> None:
         self._zlib = zlib.decompressobj(wbits=31)
+        self._failure: zlib.error | None = None
         self.eof, self.needs_input, self.unused_data = False, True, b""
 
     def decompress(self, data: bytes, max_length: int) -> bytes:
-        output = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
+        if self._failure:
+            raise self._failure
+        data, before = self._zlib.unconsumed_tail + data, self._zlib.copy()
+        try:
+            output = self._zlib.decompress(data, max_length)
+        except zlib.error as failure:
+            # zlib drops a call's output at damage, so go up to it again a byte at a time.
+            self._failure, self.needs_input, pieces = failure, False, []
+            with suppress(zlib.error):
+                for position in range(len(data)):
+                    pieces.append(before.decompress(data[position : position + 1]))
+            return b"".join(pieces)
         self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
         self.needs_input = not self._zlib.unconsumed_tail and len(output) < max_length
         return output
@@ -90,7 +103,7 @@ def _inflated(
 
 
 def _small_pieces(blocks: Blocks) -> Blocks:
-    """A decompressor that meets damage loses that call's output, so each call gets little."""
+    """Damage costs the output or the time of one call, so each call gets little."""
     for block in blocks:
         for start in range(0, len(block) or 1, 16384):
             yield block[start : start + 16384]

@@ -70,9 +70,7 @@ class LogDecoder:
         """The input has ended: a last line without its newline is whole or cut."""
         last = bytes(self._partial)
         events = self.feed(b"\n") if last or self._skipping else []
-        if last.lstrip().startswith(b"{") and [getattr(e, "name", 0) for e in events] == [
-            "unreadable_line"
-        ]:
+        if last.lstrip().startswith(b"{") and len(events) == 1 and _lost_data(events[0]):
             events = [Anomaly("cut_line", "the input ends inside a line", incomplete=True)]
         if self._saw_zeros:
             text = "runs of zero bytes, as a crash leaves them, were skipped"
@@ -123,6 +121,10 @@ class LogDecoder:
             if isinstance(event, TimedEvent) and event.t == NO_TIME + 1:
                 event.t = _latest_time(events, self._latest)
             events.append(event)
+
+
+def _lost_data(event: Event) -> bool:
+    return isinstance(event, Anomaly) and event.name == "unreadable_line"
 
 
 def _latest_time(events: list[Event], otherwise: int) -> int:

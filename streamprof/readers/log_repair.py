@@ -12,11 +12,12 @@ import msgspec
 
 from streamprof.errors import InputError
 from streamprof.events import EVENT_TYPES, Anomaly, Event, Header, SessionStart
-from streamprof.events.base import NO_TIME, TimedEvent
+from streamprof.events.base import NO_TIME
 from streamprof.text import shorten
 from streamprof.version import GENERATOR, LOG_VERSION
 
 MAX_NESTING = 200
+_MAX_TRIES = 64  # at finding events in one line of other text
 
 # Dropping one of these would change a figure, so a bad one costs the line.
 _ESSENTIAL = frozenset({"size", "base", "device"})
@@ -153,57 +154,40 @@ def unreadable_line(number: int, reason: str, count: int = 1) -> Anomaly:
     return Anomaly("unreadable_line", text, count, incomplete=True)
 
 
-def _record_events(record: Any, number: int) -> list[Event]:
+def _record_events(record: Any) -> list[Event]:
     if not isinstance(record, dict) or not isinstance(record.get("ev"), str):
-        return [unreadable_line(number, "it is not an event")]
+        raise ValueError("it is not an event")
     kind = EVENT_TYPES.get(record["ev"].strip().lower())
     if kind is None:
         name = shorten(_plain(record["ev"]), 40)
         return [Anomaly("unknown_kind", f"events of unknown kinds were skipped, first {name!r}")]
     if kind is Header:
         refuse_newer(_whole(record.get("version")))
-    try:
-        event, repairs = _build(kind, record)
-    except ValueError as error:
-        return [unreadable_line(number, str(error))]
+    event, repairs = _build(kind, record)
     return [*repairs, event]
 
 
 def repair_line(line: bytes, number: int) -> list[Event]:
     """The events in a line, with an anomaly for all that is lost or changed."""
+    text = line.decode(errors="replace").strip().removeprefix("\ufeff")
     events: list[Event] = []
-    try:
-        text = line.decode()
-    except UnicodeDecodeError:
-        text = line.decode(errors="replace")
-        events.append(Anomaly("bad_encoding", "bytes that are not UTF-8 were replaced"))
-    text = text.strip().removeprefix("\ufeff")
-    if not text:
-        return []
+    problems: list[str] = []
+    position = 0
     # A progress bar that wrote no newline leaves its text in front of the next event.
-    position, found, junk = 0, False, False
-    for _ in range(64):
+    while position < len(text) and len(problems) < _MAX_TRIES:
         try:
             record, position = _DECODER.raw_decode(text, position)
-            events += _record_events(record, number)
-            found = True
-        except (ValueError, ArithmeticError, RecursionError):
-            junk, position = True, position + 1
+            events += _record_events(record)
+        except (json.JSONDecodeError, ArithmeticError):
+            problems.append("it is not JSON")
+            position += 1
+        except ValueError as error:
+            problems.append(shorten(str(error), 100))
         match = _EVENT_START.search(text, position)
-        if match is None:
-            break
-        junk |= bool(text[position : match.start()].strip())
-        position = match.start()
-    if not found:
-        return [unreadable_line(number, "it is not JSON")]
-    if junk or text[position:].strip():
-        events.insert(0, unreadable_line(number, "other text shares it"))
-    if not any(isinstance(event, TimedEvent) for event in events):
-        return [event for event in events if not _is_unreadable(event)] + [
-            event for event in events if _is_unreadable(event)
-        ][:1]
-    return events
-
-
-def _is_unreadable(event: Event) -> bool:
-    return isinstance(event, Anomaly) and event.name == "unreadable_line"
+        following = match.start() if match else len(text)
+        if text[position:following].strip():
+            problems.append("other text shares it")
+        position = following
+    if events and text.count("\ufffd") > line.count("\ufffd".encode()):
+        events.insert(0, Anomaly("bad_encoding", "bytes that are not UTF-8 were replaced"))
+    return [unreadable_line(number, problems[0]), *events] if problems else events

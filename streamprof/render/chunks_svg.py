@@ -31,9 +31,10 @@ def _terms(value: int, units: tuple[tuple[str, int], ...]) -> str:
 
 
 def shade_limits(span: int) -> list[int]:
-    """The lifetimes at which the shade changes: powers of ten below the length of the trace."""
-    top = max(len(str(max(span // 3, 1))) - 1, len(SHADES) - 2)
-    return [10**power for power in range(top - len(SHADES) + 2, top + 1)]
+    """The lifetimes at which the shade changes. The last is a round part of the whole span."""
+    digits = str(max(span // 2, 10 ** (len(SHADES) - 2)))
+    lead = max(digit for digit in (1, 2, 5) if digit <= int(digits[0]))
+    return [lead * 10**power for power in range(len(digits) - len(SHADES) + 1, len(digits))]
 
 
 def shade_legend(limits: list[int], clock: str) -> list[tuple[str, str]]:

@@ -43,7 +43,7 @@ class _Plot:
 def _layers(timeline: Timeline) -> list[tuple[str, str, list[int]]]:
     """Colour, label and upper edge, from the back to the front."""
     if not timeline.by_category:
-        return [(_RANGE, "live, highest", timeline.max), (svg.LIVE, "live, lowest", timeline.min)]
+        return [(_RANGE, "live at most", timeline.max), (svg.LIVE, "live at least", timeline.min)]
     layers, edge = [], [0] * len(timeline.max)
     for number, (category, levels) in enumerate(timeline.by_category.items()):
         edge = [below + level for below, level in zip(edge, levels, strict=True)]
