@@ -73,11 +73,42 @@ def test_the_total_counts_nested_time_once_and_ignores_filters(log):
 
 def test_bytes_are_credited_to_the_call_that_allocated_them(log):
     table = ops(log)
-    assert column(table.host, "allocated_bytes") == [600, 0, 200]
+    assert column(table.host, "allocated_bytes") == [600, 100, 200]
+    assert column(table.host, "self_allocated_bytes") == [600, 0, 200]
     assert column(table.host, "held_at_peak_bytes") == [500, 0, 200]
     assert (table.peak_device, table.peak_bytes) == ("cpu", 700)
     (short,) = ops(log, name="mat", max_time=2e-6).host
     assert (short.allocated_bytes, short.held_at_peak_bytes) == (100, 0)
+
+
+@pytest.mark.parametrize("callees", [1, 100])
+def test_a_caller_has_the_bytes_of_all_its_callees_and_no_others(callees, monkeypatch):
+    monkeypatch.setattr(allocations, "MAX_FINISHED", 8)
+
+    def allocating(t):
+        return [TensorProduce(t, t, 10, op="empty"), Operator(t + 1, "empty", host_ns=1)]
+
+    events = [event for t in range(0, 100, 2) for event in allocating(t)]
+    events += [Scope(100, "layer")]
+    events += [event for t in range(100, 100 + 2 * callees, 2) for event in allocating(t)]
+    events += [ScopeFinish(400, "layer"), Operator(400, "layer", host_ns=300)]
+    (layer,) = answer(events, name="layer").host
+    assert (layer.allocated_bytes, layer.held_at_peak_bytes) == (10 * callees, 10 * callees)
+    assert (layer.self_allocated_bytes, layer.self_held_at_peak_bytes) == (0, 0)
+
+
+def test_a_tensor_that_names_no_operator_belongs_to_the_innermost_call_at_its_birth():
+    events = [
+        TensorProduce(0, 1, 1),
+        TensorProduce(2, 2, 10),
+        TensorProduce(4, 3, 100),
+        Operator(5, "inner", host_ns=2),
+        Operator(6, "outer", host_ns=5),
+    ]
+    outer, inner = answer(events).host
+    assert (inner.allocated_bytes, inner.self_held_at_peak_bytes) == (100, 100)
+    assert (outer.allocated_bytes, outer.self_allocated_bytes) == (110, 10)
+    assert (outer.held_at_peak_bytes, outer.self_held_at_peak_bytes) == (110, 10)
 
 
 def test_calls_group_by_scope_and_by_input_shape(log):
@@ -160,14 +191,14 @@ def test_the_top_calls_equal_those_of_a_full_sort(calls, order):
     events, live, peak, at_peak = [], {}, -1, {}
     for number, (ns, size, freed) in enumerate(calls):
         events += [
-            TensorProduce(0, number, size, op="op"),
-            Operator(0, "op", id=str(number), host_ns=ns),
+            TensorProduce(10 * number, number, size, op="op"),
+            Operator(10 * number + 9, "op", id=str(number), host_ns=ns),
         ]
         live[number] = size
         if sum(live.values()) > peak:
             peak, at_peak = sum(live.values()), dict(live)
         if live.pop(number - freed, None):
-            events.append(TensorRelease(0, number - freed))
+            events.append(TensorRelease(10 * number + 9, number - freed))
     figures = [ns if "time" in order else at_peak.get(n, 0) for n, (ns, _, _) in enumerate(calls)]
     ranked = sorted(range(len(calls)), key=figures.__getitem__, reverse=order[0] != "+")[:3]
     with pytest.MonkeyPatch.context() as patch:
@@ -180,12 +211,14 @@ def test_the_top_calls_equal_those_of_a_full_sort(calls, order):
 
 
 @pytest.mark.parametrize("query", [{}, {"each_call": True, "top": 3}, {"aggregate": "mean"}])
-def test_memory_does_not_grow_with_the_number_of_calls(query):
+def test_memory_does_not_grow_with_the_number_of_calls(query, monkeypatch):
+    monkeypatch.setattr(allocations, "MAX_FINISHED", 16)
+
     def kept_bytes(calls):
         collector = Collector()
         tracemalloc.start()
         watch_operators(collector, Query(**query))
-        for t in range(calls):
+        for t in range(0, 100 * calls, 100):
             events = [TensorProduce(t, 1, 8, op="add"), Operator(t, "add", host_ns=t % 97)]
             collector.feed_batch([*events, TensorRelease(t, 1)])
         gc.collect()
@@ -226,9 +259,10 @@ def test_a_narrow_terminal_gets_the_details_under_the_name(log):
 
     console = Console(width=70, file=io.StringIO())
     console.print(terminal_parts(side_of(ops(log), "host"), "time", width=70)[1])
-    text = console.file.getvalue().replace("\N{NO-BREAK SPACE}", " ")
-    assert "allocated 600 B" in text
-    assert "…" not in text
+    text = console.file.getvalue()
+    _, _, first, details, *_ = text.splitlines()
+    assert first.split() == ["matmul", "2", "8.00", "µs", "8.00", "µs", "500", "B"]
+    assert details.startswith("  share 72.7%, allocated")
 
 
 def test_names_stay_text_in_every_output(tmp_path):

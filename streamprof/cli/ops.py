@@ -164,8 +164,8 @@ def command(
         typer.Option(
             "--order-by",
             metavar="[+]COLUMN",
-            help="time, computation, memory, flops, bandwidth, count, self-time, allocated, "
-            "held-at-peak, net, self-net, start or end. With +, smallest first.",
+            help="computation, memory, flops, bandwidth, count, start or end; or time, allocated, "
+            "held-at-peak or net, also with self- in front. With +, smallest first.",
         ),
     ] = "time",
     show_host: Annotated[bool, typer.Option("--show-host", help="Add the host's table.")] = False,

@@ -47,6 +47,23 @@ def _decimal(value: float, unit: str) -> str:
     return f"{value / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
 
 
+_FIGURES: dict[str, Callable[[float], str]] = {
+    "self_time": _seconds,
+    "start": _seconds,
+    "end": _seconds,
+    "allocated_bytes": format_size,
+    "self_allocated_bytes": format_size,
+    "held_at_peak_bytes": format_size,
+    "self_held_at_peak_bytes": format_size,
+    "net_bytes": format_size,
+    "self_net_bytes": format_size,
+    "computation": lambda value: _decimal(value, "FLO"),
+    "flops": lambda value: _decimal(value, "FLOPS"),
+    "memory": format_size,
+    "bandwidth": lambda value: f"{format_size(value)}/s",
+}
+
+
 def shapes_text(shapes: Shapes, layouts: Layouts | None = None) -> str:
     """`{16,10} {16,10}[1,0]`: each shape, with its strides where they are known."""
     return " ".join(
@@ -73,36 +90,32 @@ def _identity(rows: list[OperatorRow]) -> dict[str, list[str]]:
     return columns | {">id": [row.id or UNKNOWN for row in rows]}
 
 
+def _header(column: str) -> str:
+    return ">calls" if column == "count" else ">" + column.removesuffix("_bytes").replace("_", " ")
+
+
 def columns_of(side: Side, order: str = "time") -> dict[str, list[str]]:
     """Cells by header, without the columns that say nothing. `>` starts a header of numbers."""
     rows = side.rows
-    own = [row.self_time or 0 for row in rows]
+    times = [row.time for row in rows]
     nested = any(row.self_time != row.time for row in rows)
     columns = {
         **_identity(rows),
         ">calls": _cells(side, "count", "{:,}".format),
         ">time": _cells(side, "time", _seconds),
-        ">share": _shares([row.time for row in rows], side.total),
-        ">self time": _cells(side, "self_time", _seconds) if nested else [],
-        ">cumulative": [] if nested else _shares(list(accumulate(own)), side.total),
-        ">start": _cells(side, "start", _seconds) if order in ("start", "end") else [],
-        ">end": _cells(side, "end", _seconds) if order in ("start", "end") else [],
-        ">allocated": _cells(side, "allocated_bytes", format_size),
-        ">held at peak": _cells(side, "held_at_peak_bytes", format_size),
-        ">net": _cells(side, "net_bytes", format_size),
-        ">self net": _cells(side, "self_net_bytes", format_size),
-        ">computation": _cells(side, "computation", lambda value: _decimal(value, "FLO")),
-        ">flops": _cells(side, "flops", lambda value: _decimal(value, "FLOPS")),
-        ">memory": _cells(side, "memory", format_size),
-        ">bandwidth": _cells(side, "bandwidth", lambda value: f"{format_size(value)}/s"),
-        "inputs": [shapes_text(row.in_shapes or (), row.in_layouts) for row in rows],
-        "outputs": [shapes_text(row.out_shapes or (), row.out_layouts) for row in rows],
+        ">share": _shares(times, side.total),
+        ">cumulative": [] if nested else _shares(list(accumulate(times)), side.total),
     }
-    ordered = ">" + order.removesuffix("_bytes").replace("_", " ")
+    unasked = {"start", "end", "self_allocated_bytes", "self_held_at_peak_bytes", "net_bytes"}
+    for field, show in _FIGURES.items():
+        if field == order or (field not in unasked and (nested or field != "self_time")):
+            columns[_header(field)] = _cells(side, field, show)
+    columns["inputs"] = [shapes_text(row.in_shapes or (), row.in_layouts) for row in rows]
+    columns["outputs"] = [shapes_text(row.out_shapes or (), row.out_layouts) for row in rows]
     return {
         header: cells
         for header, cells in columns.items()
-        if set(cells) - {UNKNOWN, ""} or (cells and header == ordered)
+        if set(cells) - {UNKNOWN, ""} or header == _header(order)
     }
 
 
@@ -161,7 +174,7 @@ def terminal_parts(side: Side, order: str, width: int | None) -> list[Renderable
         return [_title(side)]
     columns = columns_of(side, order)
     if width is not None and _width(columns) > width:
-        return [_title(side), *_narrow(columns, order)]
+        return [_title(side), _narrow(columns, order)]
     return [_title(side), table(list(columns), zip(*columns.values(), strict=True))]
 
 
@@ -169,26 +182,26 @@ def _width(columns: dict[str, list[str]]) -> int:
     return sum(max(len(header), *map(len, cells)) + 3 for header, cells in columns.items())
 
 
-def _narrow(columns: dict[str, list[str]], order: str) -> list[RenderableType]:
+def _narrow(columns: dict[str, list[str]], order: str) -> RenderableType:
+    from rich.console import Group
+    from rich.padding import Padding
     from rich.text import Text
 
     first = next(iter(columns))
-    ordered = ">" + order.removesuffix("_bytes").replace("_", " ")
-    wanted = (first, ">calls", ">time", ">share", ">self time", ">held at peak", ordered)
+    wanted = (first, ">calls", ">time", ">self time", ">held at peak", _header(order))
     main = [header for header in columns if header in wanted]
     result = table(main, [])
     for cells in zip(*columns.values(), strict=True):
         row = dict(zip(columns, cells, strict=True))
         details = ", ".join(
-            f"{header.removeprefix('>')} {cell}".replace(" ", "\N{NO-BREAK SPACE}")
-            if header.startswith(">")
-            else f"{header} {cell}"
+            f"{header.removeprefix('>')} {cell}"
             for header, cell in row.items()
             if header not in main and cell not in (UNKNOWN, "")
         )
-        name = Text.assemble(printable(row[first]), "\n", (printable(details), "dim"))
+        below = Padding(Text(printable(details), "dim"), (0, 0, 0, 2))
+        name = Group(Text(printable(row[first])), below)
         result.add_row(name, *(row[header] for header in main[1:]))
-    return [result]
+    return result
 
 
 def _bars(rows: list[OperatorRow], field: str) -> list[str]:

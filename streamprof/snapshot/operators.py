@@ -20,7 +20,7 @@ class OperatorRow(Struct):
     scope: str | None
     count: int
     time: float
-    self_time: float | None  # without the operators that it called
+    self_time: float | None  # every "self" figure leaves out the operators that it called
     start: float | None  # the earliest
     end: float | None  # the latest
     computation: float | None  # arithmetic operations
@@ -28,7 +28,9 @@ class OperatorRow(Struct):
     flops: float | None
     bandwidth: float | None
     allocated_bytes: int | None
+    self_allocated_bytes: int | None
     held_at_peak_bytes: int | None
+    self_held_at_peak_bytes: int | None
     net_bytes: int | None  # allocated less freed
     self_net_bytes: int | None
     in_shapes: Shapes | None

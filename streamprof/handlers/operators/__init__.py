@@ -97,13 +97,13 @@ class OperatorHandler(Handler):
         self._calls += 1
         device.add_to_total(call.device, call.device_ns, call.self_device_ns)
         host.add_to_total(call.host, call.host_ns, call.self_host_ns)
-        claim = self._allocations.take(call)
+        scope = self._live.scopes.path(call.tid) if call.scope is None else call.scope
+        claim = self._allocations.take(call, scope)
         for test in self._query.filters:
             if not test(call):
                 return
         if (call.type or call.name) == "Copy":
             self._copies.add(call)
-        scope = self._live.scopes.path(call.tid) if call.scope is None else call.scope
         if self._query.aggregate_by == "scope":
             scope = _folded(scope)
         end = (call.t - self._live.clock.origin) / SECOND
@@ -116,6 +116,7 @@ class OperatorHandler(Handler):
                 tally.add(call, timed)
                 if claim is not None:
                     tally.allocated += claim.allocated
+                    tally.self_allocated += claim.self_allocated
                     claim.tallies.append(tally)
 
     def table(self, snapshot: Snapshot) -> OperatorTable:
@@ -148,7 +149,7 @@ class OperatorHandler(Handler):
         notes = []
         mixed = query.aggregate and query.aggregate_by in (None, "scope")
         if mixed and any(side.nested for side in sides):
-            notes.append("Calls nest, so a group's time counts some twice; its self time does not.")
+            notes.append("Calls nest, so a group counts some twice; its self figures do not.")
         if query.time == "kern" and not any(side.rows.count for side in sides):
             notes.append("Only MegEngine's files say how long a call waited for its kernel.")
         if any(side.rows.overflowed for side in sides):

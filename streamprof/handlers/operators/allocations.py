@@ -1,11 +1,15 @@
-"""Credits each allocation to the call that made it.
+"""Credits each allocation to the call that made it, and to that call's callers.
 
 A produce names its operator, but a call is reported only when it has finished. So the tensors
-gather in a claim, and the next call of that name on that thread takes the claim.
+gather in a claim, which the next call of that name on that thread takes. That call also adopts
+the claims of the calls that began during it, as those were its callees, and the tensors born
+during it that name no operator.
 """
 
-from collections import Counter
-from itertools import chain
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain, groupby
+from typing import NamedTuple
 
 from streamprof.events import Operator
 from streamprof.handlers.index import LiveIndex
@@ -14,15 +18,62 @@ from streamprof.handlers.operators.tally import Tally
 from streamprof.handlers.tensor import DeviceState, Tensor
 
 MAX_OPEN_CLAIMS = 2**16
+MAX_FINISHED = 2**13  # calls on a thread that a caller may yet adopt
+MAX_THREADS = 2**10
 _SWEEP_FROM = 4096
 
 
 class Claim:
-    __slots__ = ("allocated", "tallies")
+    __slots__ = ("allocated", "caller", "is_call", "scope", "self_allocated", "start", "tallies")
 
-    def __init__(self) -> None:
-        self.allocated = 0
+    def __init__(self, start: int = 0, scope: str = "") -> None:
+        self.allocated = self.self_allocated = 0
+        self.start = start
+        self.scope = scope
+        self.is_call = False  # a call has taken it; until then, its own bytes go to its adopter
+        self.caller: Claim | None = None
         self.tallies: list[Tally] = []  # the rows that its call went into
+
+    def adopt(self, other: "Claim") -> None:
+        other.caller = self
+        self.allocated += other.allocated
+        if not other.is_call:
+            self.self_allocated += other.self_allocated
+
+    def calls(self) -> Iterator["Claim"]:
+        """The call that made the allocations, and then its callers."""
+        claim: Claim | None = self
+        while claim is not None:
+            if claim.is_call:
+                yield claim
+            claim = claim.caller
+
+    def rows(self) -> Iterator[Tally]:
+        return chain.from_iterable(call.tallies for call in self.calls())
+
+
+class Held(NamedTuple):
+    """Each row's bytes at a peak: with its callees', and without."""
+
+    whole: Counter[Tally]
+    own: Counter[Tally]
+
+
+def _bundled(claims: list[Claim]) -> Claim:
+    """One claim for neighbours, which a caller can then only adopt together."""
+    first = claims[0]
+    bundle = Claim(first.start, first.scope) if first.is_call else first
+    for claim in claims:
+        if claim is not bundle:
+            bundle.adopt(claim)
+    return bundle
+
+
+def _thinned(finished: list[Claim]) -> list[Claim]:
+    """Bundles the older half by scope: a caller that is a scope has all of a run, or none."""
+    half = len(finished) // 2
+    older = [_bundled(list(run)) for _, run in groupby(finished[:half], lambda claim: claim.scope)]
+    return [*(older if len(older) <= half // 2 else [_bundled(older)]), *finished[half:]]
 
 
 class Allocations:
@@ -30,22 +81,22 @@ class Allocations:
         self._live = live
         self._index = index
         self._open: dict[tuple[int, str], Claim] = {}
+        self._finished: dict[int, list[Claim]] = defaultdict(list)  # by thread
         self._claims: dict[int, Claim] = {}  # by the tensor's serial
         self._sweep_at = _SWEEP_FROM
-        self.seen = False  # whether any tensor has named its operator
+        self.seen = False  # whether any call has allocated
         live.watchers.append(self)
 
     def allocated(self, tensor: Tensor) -> None:
         event = tensor.event
-        if event.op is None:
+        if event.preexisting:
             return
-        self.seen = True
-        claim = self._open.get((event.tid, event.op))
-        if claim is None:
-            if len(self._open) >= MAX_OPEN_CLAIMS:  # their calls are never reported
-                self._open.clear()
-            claim = self._open[event.tid, event.op] = Claim()
-        claim.allocated += tensor.size
+        if event.op is None:
+            claim = Claim(event.t, tensor.scope)
+            self._offer(event.tid, claim)
+        else:
+            claim = self._open.get((event.tid, event.op)) or self._open_claim(event.tid, event.op)
+        claim.allocated = claim.self_allocated = claim.allocated + tensor.size
         if len(self._claims) >= self._sweep_at:
             self._sweep()
         self._claims[tensor.serial] = claim
@@ -54,8 +105,33 @@ class Allocations:
         if tensor.serial > tensor.device.peak_serial:
             self._claims.pop(tensor.serial, None)
 
-    def take(self, call: Operator) -> Claim | None:
-        return self._open.pop((call.tid, call.name), None)
+    def take(self, call: Operator, scope: str) -> Claim | None:
+        """What the call and its callees allocated, if anything."""
+        claim = self._open.pop((call.tid, call.name), None)
+        finished, start = self._finished.get(call.tid), call.t - (call.host_ns or 0)
+        while call.host_ns and finished and finished[-1].start >= start:
+            claim = claim or Claim()
+            claim.adopt(finished.pop())
+        if claim is not None:
+            claim.start, claim.scope = start, scope
+            self.seen = claim.is_call = True
+            self._offer(call.tid, claim)
+        return claim
+
+    def _open_claim(self, tid: int, name: str) -> Claim:
+        if len(self._open) >= MAX_OPEN_CLAIMS:  # their calls are never reported
+            self._open.clear()
+        claim = self._open[tid, name] = Claim()
+        return claim
+
+    def _offer(self, tid: int, claim: Claim) -> None:
+        """Keeps a claim for the call around it, if one comes."""
+        if tid not in self._finished and len(self._finished) >= MAX_THREADS:
+            del self._finished[next(iter(self._finished))]
+        finished = self._finished[tid]
+        if len(finished) >= MAX_FINISHED:
+            finished[:] = _thinned(finished)
+        finished.append(claim)
 
     def _sweep(self) -> None:
         """Forgets the freed tensors that were part of an earlier, lower peak."""
@@ -67,16 +143,16 @@ class Allocations:
 
     def possible_holders(self) -> set[Tally]:
         """The rows that may turn out to hold memory at the peak."""
-        return {tally for claim in self._claims.values() for tally in claim.tallies}
+        return {tally for claim in self._claims.values() for tally in claim.rows()}
 
     def fullest_device(self) -> DeviceState | None:
         devices = self._live.devices.values() if self.seen else ()
         return max(devices, key=lambda device: device.peak_bytes, default=None)
 
-    def held_at_peak(self, device: DeviceState) -> Counter[Tally]:
-        held: Counter[Tally] = Counter()
+    def held_at_peak(self, device: DeviceState) -> Held:
+        held = Held(Counter(), Counter())
         for tensor in self._index.at_peak(device):
             if claim := self._claims.get(tensor.serial):
-                for tally in claim.tallies:
-                    held[tally] += tensor.size
+                held.whole.update(dict.fromkeys(claim.rows(), tensor.size))
+                held.own.update(dict.fromkeys(next(claim.calls(), claim).tallies, tensor.size))
         return held

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from streamprof.events import Operator
-from streamprof.handlers.operators.allocations import Allocations
+from streamprof.handlers.operators.allocations import Allocations, Held
 from streamprof.handlers.operators.query import Query, parse_order
 from streamprof.handlers.operators.tally import Label, Tally
 from streamprof.snapshot.operators import OperatorRow
@@ -79,23 +79,28 @@ class Rows:
 
     def _prune(self) -> None:
         undecided: set[Tally] = set()
-        if self._order and self._order[0] == "held_at_peak_bytes":
+        if self._order and "held_at_peak" in self._order[0]:
             undecided = self._allocations.possible_holders().intersection(self._singles)
         decided = (tally for tally in self._singles if tally not in undecided)
-        self._singles = [*undecided, *(tally for tally, _ in self._top(decided, Counter()))]
+        best = self._top(decided, Held(Counter(), Counter()))
+        self._singles = [*undecided, *(tally for tally, _ in best)]
         self._prune_at = max(2 * len(self._singles), _PRUNE_FROM)
 
-    def _top(
-        self, tallies: Iterable[Tally], held: Counter[Tally] | None
-    ) -> list[tuple[Tally, OperatorRow]]:
+    def _top(self, tallies: Iterable[Tally], held: Held | None) -> list[tuple[Tally, OperatorRow]]:
         def rank(pair: tuple[Tally, OperatorRow]) -> tuple[bool, float, int]:
             tally, row = pair
             if self._order is None or (figure := _figure(row, self._order[0])) is None:
                 return True, 0, tally.ordinal
             return False, figure if self._order[1] else -figure, tally.ordinal
 
-        pairs = ((tally, tally.row(None if held is None else held[tally])) for tally in tallies)
+        pairs = (
+            (
+                tally,
+                tally.row(held.whole[tally], held.own[tally]) if held else tally.row(None, None),
+            )
+            for tally in tallies
+        )
         return sorted(pairs, key=rank)[: self._query.top or None]
 
-    def top(self, held: Counter[Tally] | None) -> list[OperatorRow]:
+    def top(self, held: Held | None) -> list[OperatorRow]:
         return [row for _, row in self._top([*self._groups.values(), *self._singles], held)]

@@ -70,7 +70,7 @@ class Tally:
         self.label = label
         self.ordinal = ordinal  # of its first call, which breaks ties
         self.count = 0
-        self.allocated = 0
+        self.allocated = self.self_allocated = 0
         self._time, self._self_time = Column(how), Column(how)
         self._computation, self._memory = Column(how), Column(how)
         self._start: float | None = None
@@ -103,8 +103,8 @@ class Tally:
         if call.input_strides != first.input_strides or call.output_strides != first.output_strides:
             self._first = _without_layouts(first)
 
-    def row(self, held_at_peak: int | None) -> OperatorRow:
-        """`held_at_peak` is None where the input credits no operator with memory."""
+    def row(self, held: int | None, self_held: int | None) -> OperatorRow:
+        """The bytes held at the peak are None where the input credits no operator with memory."""
         time = self._time.result(self.count) or 0.0
         computation, memory = self._computation.result(self.count), self._memory.result(self.count)
         inputs = self._first if self._same_inputs else None
@@ -120,8 +120,10 @@ class Tally:
             memory=memory,
             flops=_rate(computation, time),
             bandwidth=_rate(memory, time),
-            allocated_bytes=None if held_at_peak is None else self.allocated,
-            held_at_peak_bytes=held_at_peak,
+            allocated_bytes=None if held is None else self.allocated,
+            self_allocated_bytes=None if held is None else self.self_allocated,
+            held_at_peak_bytes=held,
+            self_held_at_peak_bytes=self_held,
             net_bytes=self._net,
             self_net_bytes=self._self_net,
             in_shapes=inputs.input_shapes if inputs else None,
