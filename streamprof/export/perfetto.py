@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from streamprof.collector import Collector
 from streamprof.events import (
@@ -97,7 +97,6 @@ class _Exporter(Handler):
         self._tracks: dict[int, int] = {}  # by thread
         self._depths: dict[int, int] = {}  # by thread, while it has open scopes
         self._spare_tracks: list[int] = []
-        self._reserved: dict[str, int] = {}
         self._in_step = False
         collector.live.watchers.append(self)
         trace.label(b"thread", _MARKS, "marks")
@@ -113,18 +112,11 @@ class _Exporter(Handler):
 
     freed = allocated
 
-    def _reserve(self, t: int, device: str, size: int) -> None:
-        self._reserved[device] = size
-        self._trace.count(self._ns(t), device, b"reserved bytes", size)
+    def on_reserved(self, event: ReservedTotal | SegmentAlloc | SegmentFree) -> None:
+        size = self._collector.allocator.reserved_bytes(event.device)
+        self._trace.count(self._ns(event.t), event.device, b"reserved bytes", size or 0)
 
-    def on_reserved(self, event: ReservedTotal) -> None:
-        self._reserve(event.t, event.device, event.bytes)
-
-    def on_segment_alloc(self, event: SegmentAlloc) -> None:
-        self._reserve(event.t, event.device, self._reserved.get(event.device, 0) + event.size)
-
-    def on_segment_free(self, event: SegmentFree) -> None:
-        self._reserve(event.t, event.device, self._reserved.get(event.device, 0) - event.size)
+    on_segment_alloc = on_segment_free = on_reserved
 
     def _open_track(self, tid: int) -> int:
         if self._spare_tracks:
@@ -207,7 +199,7 @@ def export_perfetto(
     with ExitStack() as stack:
         file = stack.enter_context(atomic_output(output))
         if output.suffix == ".gz":
-            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file))  # type: ignore[assignment]
+            file = cast("IO[bytes]", stack.enter_context(gzip.GzipFile("", "wb", 6, file)))
         exporter = collector.add(_Exporter(collector, _TraceFile(file)))
         snapshot = analyse(path, collector, replace(options, detail=True), progress=progress)
         exporter.finish(snapshot)

@@ -1,0 +1,46 @@
+from typing import Annotated
+
+import typer
+
+from streamprof.analysis.simulation.handler import Simulator
+from streamprof.analysis.simulation.settings import parse_settings
+from streamprof.cli import common
+from streamprof.collector import Collector
+from streamprof.readers.source import ReadOptions
+from streamprof.render.simulation import simulation_parts
+from streamprof.render.terminal import show
+
+
+def command(
+    file: common.File,
+    conf: Annotated[
+        str | None,
+        typer.Option(
+            "--conf",
+            metavar="SETTINGS",
+            help="A value of PYTORCH_CUDA_ALLOC_CONF, such as max_split_size_mb:128. "
+            "Without it, the recorded settings and a sweep of others are simulated.",
+        ),
+    ] = None,
+    capacity: common.Capacity = None,
+    until: common.Until = None,
+    module: common.Module = None,
+    memory_space: common.MemorySpace = 0,
+    as_json: common.Json = False,
+    strict: common.Strict = False,
+) -> None:
+    """Predict what PyTorch's CUDA allocator would reserve under other settings."""
+    try:
+        settings = None if conf is None else parse_settings(conf)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--conf") from error
+    collector = Collector()
+    simulator = collector.add(Simulator(collector.live, settings, capacity))
+    options = ReadOptions(module=module, memory_space=memory_space)
+    snapshot = common.load(file, collector, options, until=until)
+    devices = simulator.finish()
+    if as_json:
+        common.print_json({"devices": devices, **common.repairs(snapshot)})
+    else:
+        show(*simulation_parts(snapshot, devices))
+    common.warn_of_repairs(snapshot, strict)
