@@ -10,7 +10,7 @@ from streamprof.render.svg import MARKER
 from streamprof.snapshot import Snapshot
 
 _NUMBERED = re.compile(r"snapshot-(\d{6,})\.(?:json|svg)")
-_OUR_JSON = re.compile(rb'\{"version":\d+,"generator":"streamprof ')
+_OUR_JSON = re.compile(rb'\{(?:"version":\d+,)?"generator":"streamprof ')
 _SUFFIXES = (".svg", ".json")  # whoever sees a new JSON file finds its picture there already
 
 
@@ -49,7 +49,10 @@ class SnapshotFolder:
             raise OutputError(f"{path} is not streamprof's; move it, or choose another folder")
 
     def write(self, snapshot: Snapshot, *, numbered: bool) -> None:
-        contents = (snapshot_svg(snapshot).encode(), dump_json(snapshot) + b"\n")
+        self.write_pair(snapshot_svg(snapshot), snapshot, numbered=numbered)
+
+    def write_pair(self, picture: str, document: object, *, numbered: bool) -> None:
+        contents = (picture.encode(), dump_json(document) + b"\n")
         with writing(self.path):
             self._refuse_foreign_latest()
             targets = [self._pair("latest")]

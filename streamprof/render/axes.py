@@ -9,7 +9,7 @@ from typing import NamedTuple
 from streamprof.render import svg
 from streamprof.snapshot import Snapshot
 
-MAX_BANDS = 12
+_HEIGHT_PER_MARK = 60
 GAP_HEIGHT = 7.0
 
 
@@ -78,7 +78,8 @@ class AddressAxis:
                 self.bands.append(band)
         self.bytes = sum(band.high - band.low for band in self.bands)
         breaks = range(1, len(self.bands))
-        self._marked = set(sorted(breaks, key=self._gap, reverse=True)[: MAX_BANDS - 1])
+        marks = int(height // _HEIGHT_PER_MARK)
+        self._marked = set(sorted(breaks, key=self._gap, reverse=True)[:marks])
         self.unmarked_gaps = len(breaks) - len(self._marked)
         self.scale = (height - GAP_HEIGHT * len(self._marked)) / max(self.bytes, 1)
         self._bottoms: list[float] = []

@@ -77,15 +77,23 @@ class ChunkPainter:
             f"{name or '(unnamed)'}\n{format_size(chunk.size)} {layout}\n"
             f"from {snapshot.moment(chunk.start)}, {until}\n{scope}"
         )
-        packed = ' tag:packed="true"' if chunk.packed else ""
+        more = f' tag:scope="{scope}"' if scope else ""
+        more += ' tag:live="true"' if chunk.live else ""
+        more += ' tag:packed="true"' if chunk.packed else ""
+        label = ""
+        if height >= 12 and width >= 70 and chunk.name and not chunk.view:
+            words = f"{chunk.name}, {format_size(chunk.size)}"
+            words = shorten(words, int((width - 8) / svg.CHARACTER_WIDTH))
+            fill = "#fff" if shade in SHADES[-2:] else svg.INK
+            label = svg.text(x + 4, y + height / 2 + 3.5, words, fill=fill, size=10)
         return (
             f'<rect x="{x:.2f}" y="{y:.2f}" width="{width:.2f}" height="{height:.2f}" '
             f'fill="{shade}"{style} tag:type="tensor" tag:name="{name}" '
             f'tag:address="{chunk.addr:#x}" tag:size="{_terms(chunk.size, _SIZE_TERMS)}" '
             f'tag:layout="{layout}" tag:produced="{_terms(chunk.start, _TIME_TERMS)}" '
             f'tag:erased="{_terms(chunk.end, _TIME_TERMS)}" '
-            f'tag:duration="{_terms(duration, _TIME_TERMS)}" tag:device="{self._device}"{packed}>'
-            f"<title>{tooltip.rstrip()}</title></rect>\n"
+            f'tag:duration="{_terms(duration, _TIME_TERMS)}" tag:device="{self._device}"{more}>'
+            f"<title>{tooltip.rstrip()}</title></rect>\n{label}"
         )
 
     def underlay(self, density: Density, coarseness: int) -> Iterator[str]:

@@ -18,7 +18,7 @@ MAX_SNAPSHOT_BYTES = 3 * 2**20
 WIDTH = 1200
 _MARGIN, _LEFT, _RIGHT = 20, 142, 24
 _LINE = 17
-_ABOVE_TIMELINE, _BETWEEN, _BELOW_FLOW = 62, 10, 78
+_ABOVE_TIMELINE, _BETWEEN, _BELOW_FLOW = 62, 10, 80
 _SEGMENT = "#efe6cb"
 
 
@@ -125,9 +125,8 @@ def _flow_panel(
     entries += [(_SEGMENT, "reserved segment")] if segments else []
     yield svg.text(times.left, bottom + 38, "lifetime", fill=svg.MUTED, size=11)
     yield svg.legend(times.left + 54, bottom + 38, entries)
-    yield svg.text(
-        times.left, bottom + 56, _caption(flow, addresses, whole), fill=svg.MUTED, size=11
-    )
+    for number, line in enumerate(textwrap.wrap(_caption(flow, addresses, whole), 165)):
+        yield svg.text(times.left, bottom + 55 + 14 * number, line, fill=svg.MUTED, size=11)
 
 
 def _device_panel(
@@ -140,7 +139,9 @@ def _device_panel(
     title += place(snapshot, peak.t, peak.step, peak.scope, width=64)
     yield svg.line(_MARGIN, top, WIDTH - _RIGHT, top)
     yield svg.text(_MARGIN, top + 21, title, size=13, bold=True)
-    by_name = sum(map(bool, peak.by_name)) > sum(map(bool, peak.by_scope)) < 2
+    top_scopes = list(peak.by_scope)[:3]
+    readable = sum(map(bool, top_scopes)) > 1 and max(map(len, top_scopes)) <= 36
+    by_name = any(peak.by_name) and not readable
     holders = [
         f"{shorten(key, 36) or '(none)'} {format_size(size)}"
         for key, size in list((peak.by_name if by_name else peak.by_scope).items())[:3]
@@ -164,9 +165,10 @@ def picture_parts(picture: Picture) -> Iterator[str]:
     heights = [tall if device.peak.bytes * 20 >= largest else 120 for _, device in devices]
     remarks = [(svg.MUTED, overview(snapshot))]
     remarks += [(svg.WARNING, line) for line in caveats(snapshot)]
+    remarks += [(svg.INK, f"Finding: {finding.title}") for finding in snapshot.findings[:3]]
     remarks += [(svg.MUTED, note) for note in snapshot.notes]
     remarks += [] if devices else [(svg.MUTED, "No tensor held memory.")]
-    lines = [(fill, line) for fill, words in remarks for line in textwrap.wrap(words, 175)]
+    lines = [(fill, line) for fill, words in remarks for line in textwrap.wrap(words, 165)]
     top = 42 + _LINE * len(lines)
     around = _ABOVE_TIMELINE + timeline_svg.HEIGHT + _BETWEEN + _BELOW_FLOW
     title = f"Memory flow of {shorten(snapshot.name or 'a trace', 100)}"

@@ -1,8 +1,9 @@
 """What `tail` shows while it runs: a screen on a terminal, and plain lines elsewhere."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -85,13 +86,18 @@ class LiveView:
         self._alerted: set[object] = set()
 
     def update(self, snapshot: Snapshot) -> None:
+        self.show(partial(_screen, snapshot), status_line(snapshot), _alerts(snapshot))
+
+    def show(
+        self, screen: Callable[[int], "RenderableType"], status: str, alerts: dict[object, str]
+    ) -> None:
+        """A terminal gets the screen for its width; anything else the status and new alerts."""
         if self._screen:
-            self._screen.update(_screen(snapshot, self._screen.console.width), refresh=True)
+            self._screen.update(screen(self._screen.console.width), refresh=True)
             return
-        alerts = _alerts(snapshot)
         news = [alert for key, alert in alerts.items() if key not in self._alerted]
         self._alerted = set(alerts)
-        self._print(status_line(snapshot), *news)
+        self._print(status, *news)
 
     def notify(self, notice: str) -> None:
         tell(f"streamprof: {notice}")

@@ -1,6 +1,7 @@
 """The curve above the flow: live and reserved bytes, steps, the peak and failed requests."""
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 
 from streamprof.render import svg
 from streamprof.render.axes import TimeAxis
@@ -11,7 +12,7 @@ from streamprof.units import format_size
 
 HEIGHT = 130
 _RANGE = "#a9c5ea"
-_UNCATEGORISED = "#9aa5b5"
+_FIXED = {"": (svg.LIVE, "other live"), "preexisting": ("#9aa5b5", "older than the recording")}
 _MAX_STEP_MARKS = 60
 
 
@@ -22,12 +23,14 @@ class _Plot:
     def y(self, size: float) -> float:
         return self.bottom - HEIGHT * size / self.top_bytes
 
-    def stairs(self, timeline: Timeline, levels: Sequence[int]) -> str:
-        """A path along the levels, from the height of the first."""
+    def stairs(
+        self, timeline: Timeline, levels: Sequence[int], from_first_level: bool = False
+    ) -> str:
+        """A path along the levels. Zeros before the first known level can be left out."""
         parts, last = [], None
         for number, level in enumerate(levels):
             y = f"{self.y(level):.1f}"
-            if y != last:
+            if y != last and (level or parts or not from_first_level):
                 x = self.axis.x(timeline.start + number * timeline.bucket)
                 parts.append(f"H{x:.1f}V{y}" if parts else f"M{x:.1f} {y}")
                 last = y
@@ -44,12 +47,10 @@ def _layers(timeline: Timeline) -> list[tuple[str, str, list[int]]]:
     """Colour, label and upper edge, from the back to the front."""
     if not timeline.by_category:
         return [(_RANGE, "live at most", timeline.max), (svg.LIVE, "live at least", timeline.min)]
-    layers, edge = [], [0] * len(timeline.max)
-    for number, (category, levels) in enumerate(timeline.by_category.items()):
+    layers, edge, colours = [], [0] * len(timeline.max), cycle(svg.SERIES[1:])
+    for category, levels in timeline.by_category.items():
         edge = [below + level for below, level in zip(edge, levels, strict=True)]
-        colour = svg.SERIES[number % len(svg.SERIES)] if category else _UNCATEGORISED
-        label = {"": "live, other", "preexisting": "older than the recording"}.get(category)
-        layers.append((colour, label or shorten(category, 18), edge))
+        layers.append((*(_FIXED.get(category) or (next(colours), shorten(category, 18))), edge))
     return layers[::-1]
 
 
@@ -101,8 +102,8 @@ def timeline_panel(device: Device, axis: TimeAxis, top: float) -> Iterator[str]:
     for colour, _, edge in layers:
         yield plot.area(timeline, edge, colour)
     entries = [(colour, label) for colour, label, _ in layers][:8]
-    if reserved and reserved.max:
-        outline = plot.stairs(reserved, reserved.max)
+    if reserved and any(reserved.max):
+        outline = plot.stairs(reserved, reserved.max, from_first_level=True)
         yield f'<path d="{outline}" fill="none" stroke="{svg.RESERVED}" stroke-width="1.5"/>\n'
         entries.insert(0, (svg.RESERVED, "reserved"))
     yield svg.legend(axis.left, top - 7, entries)
