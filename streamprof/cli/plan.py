@@ -1,0 +1,45 @@
+from typing import Annotated
+
+import msgspec
+import typer
+
+from streamprof.cli import common
+from streamprof.readers.mxnet.plan import HOW_TO_LOG
+from streamprof.readers.source import ReadOptions
+from streamprof.render.plan_text import plans_lines
+from streamprof.render.summary import caveats
+from streamprof.render.terminal import say, tell
+from streamprof.views import read_plans
+
+
+def command(
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help="An MXNet log, an XLA module, capture or dump folder, or - for standard input.",
+            show_default=False,
+        ),
+    ],
+    module: common.Module = None,
+    memory_space: common.MemorySpace = 0,
+    brief: Annotated[
+        bool, typer.Option("--brief", help="Print the totals without the nodes and groups.")
+    ] = False,
+    as_json: common.Json = False,
+    strict: common.Strict = False,
+) -> None:
+    """List a compiler's memory plan node by node: MXNet's, or XLA's."""
+    options = ReadOptions(module=module, memory_space=memory_space)
+    with common.progress_bar(file) as progress:
+        plans, snapshot = read_plans(file, options, progress)
+    if as_json:
+        document = msgspec.structs.asdict(plans)
+        common.print_json({**document, "notes": snapshot.notes, **common.repairs(snapshot)})
+    else:
+        say(*plans_lines(plans, brief))
+        closing = [*caveats(snapshot), *(f"Note: {note}" for note in snapshot.notes)]
+        say(*(["", *closing] if closing else []))
+    if not plans.plans:
+        tell(f"streamprof: warning: the log holds storage types but no memory plan; {HOW_TO_LOG}")
+    common.warn_of_repairs(snapshot, strict)

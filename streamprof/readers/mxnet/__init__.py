@@ -1,0 +1,1 @@
+"""MXNet: memory-plan and storage-type logs, and traces from `mx.profiler`."""

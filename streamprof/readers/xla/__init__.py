@@ -1,0 +1,1 @@
+"""XLA: compiled modules, dump folders and profiler captures."""
