@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ from streamprof.errors import InputError
 from streamprof.readers import AnyPath
 from streamprof.readers.source import STDIN, unreadable
 
-_OUR_RESULT = re.compile(r"(?:latest|ranks|snapshot-\d{6,})\.(?:json|svg)")
-_SUFFIXES = re.compile(r"(?<=[^/])(?:\.(?:[a-z]+|pt\.trace))+$")
+_RESULT_NAME = re.compile(r"(?:latest|snapshot-\d{6,})\.json|.*\.svg")
+_RESULT_SIGN = re.compile(rb'(?:"generator":"|<!-- )streamprof ')
+_SUFFIXES = re.compile(r"(?<=[^/])(?:\.[a-z]+)+$")
 
 
 class Inputs(NamedTuple):
@@ -54,6 +56,12 @@ def is_pattern(location: AnyPath) -> bool:
     return not os.path.lexists(location) and any(sign in str(location) for sign in "*?[")
 
 
+def names_many(location: str) -> bool:
+    """A folder, even one that is yet to be made, or a glob."""
+    folder = os.path.isdir(location) or location.endswith(("/", os.sep))
+    return location != STDIN and (folder or is_pattern(location))
+
+
 def files_below(folder: Path) -> Iterator[Path]:
     """Follows links, but enters no folder twice, and passes over hidden names."""
     seen = set()
@@ -67,6 +75,14 @@ def files_below(folder: Path) -> Iterator[Path]:
         paths = (Path(parent, name) for name in files if not name.startswith("."))
         # A pipe would block for ever; a broken link is kept, to be reported.
         yield from (path for path in paths if path.is_file() or not path.exists())
+
+
+def _is_our_result(path: Path) -> bool:
+    if not _RESULT_NAME.fullmatch(path.name) or not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_RESULT_SIGN.search(file.read(200)))
+    return False
 
 
 def _matches(location: AnyPath) -> list[Path]:
@@ -84,15 +100,20 @@ def _matches(location: AnyPath) -> list[Path]:
     return [Path(os.path.abspath(location))]
 
 
-def find_inputs(locations: Sequence[AnyPath]) -> Inputs:
-    """Folders are searched to any depth. What streamprof itself left in them is passed over."""
+def find_inputs(locations: Sequence[AnyPath], *, saved_results: bool = True) -> Inputs:
+    """Folders are searched to any depth. What streamprof itself left in them is passed over.
+
+    With `saved_results`, folders that hold nothing else stand for their latest snapshots.
+    """
     named = [path for location in locations for path in _matches(location)]
     folders = {path for path in named if path.is_dir()}
     root = Path(os.path.commonpath([path if path in folders else path.parent for path in named]))
     found = {file for folder in folders for file in files_below(folder)}
-    results = {path for path in found if _OUR_RESULT.fullmatch(path.name)}
-    files = (found - results) | (set(named) - folders)
-    files = files or {path for path in results if path.name == "latest.json"}
+    found |= set(named) - folders
+    results = set(filter(_is_our_result, found))
+    files = found - results
+    if saved_results and not files:
+        files = {path for path in results if path.name == "latest.json"}
     ordered = sorted(files, key=lambda path: (natural_order(str(path)), path))
     traces = [path for path in ordered if "tfevents" not in path.name]
     return Inputs(root, traces, list(filter(is_event_file, ordered)))

@@ -50,7 +50,7 @@ def fit_peaks(
             model = curve
     variation = float(((y - y.mean()) ** 2).sum())
     r_squared = 1 - float(((model(x) - y) ** 2).sum()) / variation if variation else 1.0
-    coefficients = model.convert().coef.tolist()
+    coefficients = model.convert().coef.astype(float).tolist()
     fit = Fit(
         hparam=hparam,
         fixed=fixed,

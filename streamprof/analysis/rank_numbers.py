@@ -45,5 +45,5 @@ def ranks_in_names(names: Sequence[str]) -> list[int | None]:
         apart = re.search(r"(?:^|[-_./])(\d{1,5})$", stem(rest[0]))
         columns = [[int(apart[1])]] if apart else []
     columns.insert(0, [_labelled(name, _LABELS[1]) for name in rest])
-    guesses = iter(next(filter(_distinct, columns), []))
+    guesses = iter(next((column for column in columns if _distinct(column)), []))
     return [next(guesses, None) if rank is None else rank for rank in ranks]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -11,8 +11,10 @@ from streamprof.analysis.diff import HoldingsDiff, diff_holdings
 from streamprof.analysis.digest import Digest, Failure, Unreadable, wall_time
 from streamprof.analysis.rank_numbers import ranks_in_names
 from streamprof.analysis.tally import Tally
+from streamprof.snapshot import Session
 from streamprof.snapshot.history import Timeline
 from streamprof.units import plural
+from streamprof.version import GENERATOR
 
 MAX_MISSING = 4096
 
@@ -58,6 +60,9 @@ class Spread(Struct):
 
 
 class Ranks(Tally):
+    """One job. Where no file could be read, there are no ranks."""
+
+    generator: str = GENERATOR
     ranks: list[Rank] = field(default_factory=list)
     worst_rank: int | None = None
     median_rank: int | None = None
@@ -116,7 +121,7 @@ def _numbered(files: Mapping[str, Digest], others: Sequence[str]) -> list[tuple[
 
 def _aligned(digests: Sequence[Digest]) -> tuple[Alignment, list[int]]:
     """What to add to each trace's times, so that they count from the job's start."""
-    walls = [wall_time(d.start, d.session and d.session.start_time_secs) for d in digests]
+    walls = [wall_time(d.start, (d.session or Session()).start_time_secs) for d in digests]
     known = [wall for wall in walls if wall is not None]
     if len(known) == len(digests):
         began = min(known)
@@ -133,7 +138,12 @@ def _aligned(digests: Sequence[Digest]) -> tuple[Alignment, list[int]]:
 
 
 def _row(file: str, digest: Digest, number: tuple[int, RankFrom], offset: int) -> Rank:
-    own = {"rank": number[0], "rank_from": number[1], "file": file, "offset": offset}
+    own: dict[str, Any] = {
+        "rank": number[0],
+        "rank_from": number[1],
+        "file": file,
+        "offset": offset,
+    }
     own["status"] = digest.session.status if digest.session else "unknown"
     shared = {name: getattr(digest, name) for name in Rank.__struct_fields__ if name not in own}
     return Rank(**(shared | own))

@@ -10,6 +10,15 @@ from streamprof.readers.source import ReadOptions
 from streamprof.render.terminal import say
 from streamprof.units import plural
 
+Experiment = Annotated[
+    bool | None,
+    typer.Option(
+        "--experiment/--no-experiment",
+        help="Write TensorBoard's experiment record. If unset, only where it hides nothing.",
+        show_default=False,
+    ),
+]
+
 
 class Target(str, Enum):
     log = "log"
@@ -34,14 +43,7 @@ def command(
         ),
     ],
     hparam: common.Hparams = None,
-    experiment: Annotated[
-        bool | None,
-        typer.Option(
-            "--experiment/--no-experiment",
-            help="Write TensorBoard's experiment record. If unset, only where it hides nothing.",
-            show_default=False,
-        ),
-    ] = None,
+    experiment: Experiment = None,
     module: common.Module = None,
     memory_space: common.MemorySpace = 0,
     as_json: common.Json = False,

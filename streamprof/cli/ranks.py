@@ -1,9 +1,9 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from streamprof.analysis.ranks import Ranks
 from streamprof.cli import common, many
 from streamprof.files import write_atomically
 from streamprof.inputs import find_inputs
@@ -11,6 +11,14 @@ from streamprof.ranks import read_ranks
 from streamprof.render.ranks import ROWS, ranks_text
 from streamprof.render.ranks_svg import ranks_svg
 from streamprof.render.terminal import say, show
+
+
+def next_step(result: Ranks, root: Path) -> str:
+    suspect = next((rank for rank, _ in result.ran_out()), result.by_peak()[0])
+    file = root / suspect.file
+    if file.is_relative_to(Path.cwd()):
+        file = file.relative_to(Path.cwd())
+    return f"Next: {common.command_line('diagnose', str(file))}"
 
 
 def command(
@@ -54,7 +62,5 @@ def command(
         show(*ranks_text(result, None if every_rank else ROWS), "")
         if output is not None:
             say(f"Wrote {output}")
-        suspect = next((rank for rank, _ in result.ran_out()), result.by_peak()[0])
-        file = os.path.relpath(inputs.root / suspect.file)
-        say(f"Next: {common.command_line('diagnose', file)}")
+        say(next_step(result, inputs.root))
     many.warn_of_repairs(result, strict)

@@ -1,19 +1,75 @@
+import os
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Annotated
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from streamprof.cli import common, periodic
+from streamprof.cli.export import Experiment
 from streamprof.collector import Collector
+from streamprof.errors import InputError
 from streamprof.follow import Follower
+from streamprof.inputs import names_many
 from streamprof.render.live_view import live_view
-from streamprof.tail import run_tail
+from streamprof.render.terminal import say, show, tell
+from streamprof.snapshot_folder import SnapshotFolder
+from streamprof.tail import Followed, run_tail
 from streamprof.units import SECOND, parse_time
+
+if TYPE_CHECKING:
+    from streamprof.tensorboard.live import LiveSessions
+
+
+@dataclass
+class _Plan:
+    """What following one log and following a job have in common."""
+
+    top: int
+    capacity: int | None
+    every: str | None
+    idle_timeout: str | None
+    folder: SnapshotFolder | None
+    sessions: "LiveSessions | None"
+    as_json: bool
+    strict: bool
+
+    def new_collector(self, file: str, name: str | None = None) -> Collector:
+        collector = Collector(top=self.top, capacity=self.capacity)
+        if self.sessions:
+            self.sessions.attach(file, collector, name)
+        return collector
+
+    def run(
+        self, followed: Followed, publish: Callable[[bool], None], conclude: Callable[[], None]
+    ) -> None:
+        """`publish` is told whether the snapshot is a numbered one."""
+
+        def publish_all() -> None:
+            publish(self.every is not None)
+            if self.sessions:
+                self.sessions.flush()
+
+        def publish_final() -> None:
+            if self.sessions:
+                tell(*(f"streamprof: {note}" for note in self.sessions.finish()))
+            conclude()
+
+        idle = None if self.idle_timeout is None else parse_time(self.idle_timeout) / SECOND
+        run_tail(
+            followed, publish_all, publish_final, parse_time(self.every or "1s") / SECOND, idle
+        )
 
 
 def command(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="A growing log, a pipe, or - for standard input.")
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help="A growing log, a pipe, - for standard input, or a job's folder or glob.",
+        ),
     ],
     output: periodic.Folder = None,
     every: Annotated[
@@ -25,35 +81,97 @@ def command(
     idle_timeout: Annotated[
         str | None, common.time_option("--idle-timeout", help="Stop after this long without input.")
     ] = None,
+    tensorboard: Annotated[
+        Path | None,
+        typer.Option("--tensorboard", metavar="DIR", help="Write each step to this log folder."),
+    ] = None,
+    hparam: common.Hparams = None,
+    experiment: Experiment = None,
     top: periodic.Top = 20,
     capacity: common.Capacity = None,
     as_json: common.Json = False,
     strict: common.Strict = False,
 ) -> None:
-    """Follow a log while it is written, and show its memory live."""
+    """Follow a log, or all the ranks of a job, and show their memory live."""
+    hparams = common.parse_hparams(hparam)
+    if tensorboard is None and (hparams or experiment is not None):
+        raise typer.BadParameter("--hparam and --experiment need --tensorboard DIR")
+    is_job = names_many(file)
+    if is_job and every_events is not None:
+        raise typer.BadParameter("--every-events counts one log; give --every for a folder")
     folder = periodic.open_folder(file, output, every, every_events, keep)
+    sessions = None
+    if tensorboard is not None:
+        from streamprof.tensorboard.live import LiveSessions
+
+        sessions = LiveSessions(tensorboard, hparams, experiment)
+    plan = _Plan(top, capacity, every, idle_timeout, folder, sessions, as_json, strict)
+    if not is_job:
+        try:
+            _follow_log(file, every_events, plan)
+            return
+        except InputError:
+            if not os.path.isdir(file):  # or what we waited for has turned out to be a folder
+                raise
+    _follow_job(file, plan)
+
+
+def _follow_log(file: str, every_events: int | None, plan: _Plan) -> None:
     with ExitStack() as stack:
-        view = stack.enter_context(live_view(to_stderr=as_json))
-        follower = Follower(
-            file, lambda: Collector(top=top, capacity=capacity), view.notify, every_events
-        )
+        view = stack.enter_context(live_view(to_stderr=plan.as_json))
+        follower = Follower(file, lambda: plan.new_collector(file), view.notify, every_events)
 
         def publish(numbered: bool) -> None:
             snapshot = follower.snapshot()
-            if folder:
-                folder.write(snapshot, numbered=numbered)
+            if plan.folder:
+                plan.folder.write(snapshot, numbered=numbered)
             view.update(snapshot)
 
-        def publish_final() -> None:
+        def conclude() -> None:
             snapshot = follower.snapshot()
             stack.close()
-            periodic.conclude(snapshot, file, folder, as_json, strict)
+            periodic.conclude(snapshot, file, plan.folder, plan.as_json, plan.strict)
 
         follower.on_count = lambda: publish(numbered=True)
-        run_tail(
-            follower,
-            lambda: publish(numbered=every is not None),
-            publish_final,
-            interval=parse_time(every or "1s") / SECOND,
-            idle_timeout=None if idle_timeout is None else parse_time(idle_timeout) / SECOND,
-        )
+        plan.run(follower, publish, conclude)
+
+
+def _follow_job(location: str, plan: _Plan) -> None:
+    from streamprof.cli import many
+    from streamprof.cli.ranks import next_step
+    from streamprof.follow_job import JobFollower
+    from streamprof.render.live_ranks import show_job
+    from streamprof.render.ranks import ranks_text
+    from streamprof.render.ranks_svg import ranks_svg
+
+    folder = plan.folder
+    with ExitStack() as stack:
+        view = stack.enter_context(live_view(to_stderr=plan.as_json))
+        job = JobFollower(location, plan.new_collector, view.notify)
+        if plan.sessions:
+            job.on_end = plan.sessions.close
+
+        def publish(numbered: bool) -> None:
+            result = job.result()
+            if result.ranks:
+                if folder:
+                    folder.write_pair(ranks_svg(result, running=True), result, numbered=numbered)
+                show_job(view, result)
+
+        def conclude() -> None:
+            result = job.result()
+            stack.close()
+            if not result.ranks:
+                raise result.nothing_read(location)
+            if folder:
+                folder.write_pair(ranks_svg(result), result, numbered=False)
+            if plan.as_json:
+                common.print_json(result)
+            else:
+                show(*ranks_text(result), "")
+                if folder:
+                    say(f"Wrote {folder.path / 'latest.svg'} and {folder.path / 'latest.json'}")
+                say(next_step(result, job.root))
+            many.warn_of_repairs(result, plan.strict)
+
+        plan.run(job, publish, conclude)

@@ -25,8 +25,8 @@ def _copied(batches: Batches, file: IO[bytes], header: Header) -> Iterator[list[
     begun = False
     for batch in filter(None, batches):
         if not begun:
-            if isinstance(batch[0], Header):
-                own = batch.pop(0)
+            if isinstance(own := batch[0], Header):
+                del batch[0]
                 header = msgspec.structs.replace(
                     own, name=own.name or header.name, source=own.source or header.source
                 )
@@ -65,7 +65,7 @@ def export_log(
         source, found = stack.enter_context(open_input(path, options, progress))
         file = stack.enter_context(atomic_output(output))
         if output.suffix == ".gz":
-            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file))  # type: ignore[assignment]
+            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file))  # type: ignore[arg-type]
         elif output.suffix == ".zst":
             file = stack.enter_context(zstd_module().ZstdFile(file, "wb"))
         header = Header(LOG_VERSION, Path(source.name).name, source=found.name)

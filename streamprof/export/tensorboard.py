@@ -13,11 +13,11 @@ from streamprof.analysis.digest import unreadable_file
 from streamprof.analysis.tally import Tally
 from streamprof.collector import Collector
 from streamprof.errors import InputError
-from streamprof.inputs import find_inputs, is_pattern, stem
+from streamprof.inputs import find_inputs, is_pattern
 from streamprof.pipeline import analyse
-from streamprof.readers.source import STDIN, Progress, ReadOptions
+from streamprof.readers.source import Progress, ReadOptions
 from streamprof.tensorboard.folder import LogFolder
-from streamprof.tensorboard.writer import SessionWriter
+from streamprof.tensorboard.writer import SessionWriter, session_name
 
 ProgressBar = Callable[[str], AbstractContextManager[Progress | None]]
 
@@ -25,11 +25,6 @@ ProgressBar = Callable[[str], AbstractContextManager[Progress | None]]
 class Exported(Tally):
     output: str = ""
     sessions: list[str] = field(default_factory=list)
-
-
-def session_name(file: str) -> str:
-    name = "stdin" if file == STDIN else stem(Path(os.path.abspath(file)).name).lstrip(".")
-    return os.fsencode(name).decode(errors="replace") or "trace"
 
 
 def export_tensorboard(

@@ -43,13 +43,12 @@ def on_cluster(
 @contextmanager
 def _quiet_dask() -> Iterator[None]:
     """Dask logs a traceback for each failure that we report in a line."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
+    level = logging.root.manager.disable
+    logging.disable()  # its many loggers each set a level of their own
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logging.disable(level)
 
 
 def _connect(distributed: Any, address: str) -> Any:

@@ -36,7 +36,7 @@ def _more(size: int, than: int) -> str:
     return f"{format_size(size - than)}" + (f" ({size / than - 1:.1%})" if than else "")
 
 
-def headlines(result: Ranks) -> list[str]:
+def headlines(result: Ranks, running: bool = False) -> list[str]:
     """The answers in sentences, for any output to show."""
     worst, median = result.worst_and_median()
     lowest = result.by_peak()[-1]
@@ -53,13 +53,15 @@ def headlines(result: Ranks) -> list[str]:
         )
     elif len(result.ranks) > 1:
         lines.append("Spread: none; every rank has the same peak")
-    lines += _endings(result)
+    lines += out_of_memory_lines(result)
+    if not running:  # until then, the rank that lags only seems to have stopped
+        lines += _stopped_lines(result)
     if result.missing_ranks:
         lines.append(f"Missing: {_listed(result.missing_ranks)}, of {result.world_size:,}")
     return lines
 
 
-def _endings(result: Ranks) -> list[str]:
+def out_of_memory_lines(result: Ranks) -> list[str]:
     lines = []
     if failed := result.ran_out():
         (rank, oom), *later = failed
@@ -69,6 +71,11 @@ def _endings(result: Ranks) -> list[str]:
         lines.append(
             f"Out of memory first: rank {rank.rank} on {oom.device} {where}{request}{then}"
         )
+    return lines
+
+
+def _stopped_lines(result: Ranks) -> list[str]:
+    lines = []
     if stopped := result.stopped_first():
         lead = max(rank.end + rank.offset for rank in result.timed()) - stopped.end - stopped.offset
         how = "in failure" if stopped.status == "failure" else "with no recorded end"

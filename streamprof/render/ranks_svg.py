@@ -55,14 +55,15 @@ def _runs(levels: Levels) -> list[range]:
 
 
 class _Picture:
-    def __init__(self, result: Ranks) -> None:
+    def __init__(self, result: Ranks, running: bool) -> None:
         self.result = result
         self.ranks = result.timed()
         self.span = max(max(rank.end + rank.offset for rank in self.ranks), 1)
         self.most = max(max(rank.peak_bytes for rank in self.ranks), 1)
         self.levels = np.array([_levels(rank, self.span) for rank in self.ranks])
         self.worst, self.median = result.worst_and_median()
-        self.stopped = result.stopped_first()
+        self.running = running
+        self.stopped = None if running else result.stopped_first()
         self.parts: list[str] = []
         self.y = 28.0
 
@@ -77,7 +78,10 @@ class _Picture:
             counts = (f"{name} ({count:,})" for name, count in result.anomalies.items())
             cautions.append(f"Repaired: {', '.join(counts)}")
         self.y += 4
-        for lines, fill in ((headlines(result), svg.INK), (cautions + result.notes, svg.WARNING)):
+        for lines, fill in (
+            (headlines(result, self.running), svg.INK),
+            (cautions + result.notes, svg.WARNING),
+        ):
             for line in lines:
                 self.y += 17
                 self.parts.append(svg.text(20, self.y, shorten(line, _LINE_LIMIT), fill=fill))
@@ -209,9 +213,9 @@ def _bar(x: float, y: float, height: int = 12) -> str:
     return _outlined(f"M{x:.1f} {y - height / 2:.1f}v{height}", svg.INK)
 
 
-def ranks_svg(result: Ranks) -> str:
+def ranks_svg(result: Ranks, running: bool = False) -> str:
     title = f"Live memory of {plural(len(result.ranks), 'rank')}"
-    picture = _Picture(result)
+    picture = _Picture(result, running)
     picture.heading(title)
     picture.curves()
     picture.heat_map()

@@ -61,7 +61,8 @@ class LogFolder:
             second = max(second, int(earlier.name.split(".")[3]) + 1)
             earlier.unlink(missing_ok=True)
         folder = earlier.parent if earlier else self._new_folder(name + self._suffix)
-        return folder / f"events.out.tfevents.{second:010d}.streamprof.{key}"
+        self._earlier[key] = folder / f"events.out.tfevents.{second:010d}.streamprof.{key}"
+        return self._earlier[key]
 
     def _new_folder(self, name: str) -> Path:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +75,7 @@ class LogFolder:
     def finish(self) -> list[str]:
         """Brings the experiment record up to date, and returns what the user should know."""
         notes: list[str] = []
-        described = None
+        described: set[Path] = set()
         with writing(self.path):
             # Another export may add a session meanwhile; whoever writes last has seen them all.
             while described != (files := self._event_files() - {self.path / EXPERIMENT_FILE}):

@@ -127,7 +127,7 @@ def as_value(value: Any) -> dict[str, Any]:
 
 def plain_hparams(start: Any) -> dict[str, Any]:
     """Whole numbers become integers again. NaN is unset, as it is in TensorBoard."""
-    hparams = {}
+    hparams: dict[str, Any] = {}
     for key, message in sorted(start.hparams.items()):
         kind = message.WhichOneof("kind")
         value = getattr(message, kind) if kind else None

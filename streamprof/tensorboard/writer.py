@@ -12,6 +12,7 @@ from streamprof.analysis.digest import fingerprint, main_device, trace_fingerpri
 from streamprof.collector import Collector
 from streamprof.events.base import INT64_MAX
 from streamprof.files import dump_json, writing
+from streamprof.inputs import stem
 from streamprof.readers.source import STDIN
 from streamprof.snapshot import Session, Snapshot
 from streamprof.tensorboard import messages
@@ -21,6 +22,11 @@ from streamprof.tensorboard.scalars import PREFIX, StepScalars
 from streamprof.units import SECOND
 
 _SPOOL_BYTES = 2**20
+
+
+def session_name(file: str) -> str:
+    name = "stdin" if file == STDIN else stem(Path(os.path.abspath(file)).name).lstrip(".")
+    return os.fsencode(name).decode(errors="replace") or "trace"
 
 
 class SessionWriter:
@@ -40,7 +46,7 @@ class SessionWriter:
         self._folder = folder
         self._name = name
         self._source = source
-        self._collector = collector
+        self.collector = collector
         self._hparams = hparams
         self._began = time.time()
         self._step: int | None = None
@@ -50,10 +56,10 @@ class SessionWriter:
 
     @property
     def _session(self) -> Session:
-        return self._collector.session.session or Session()
+        return self.collector.session.session or Session()
 
     def _wall_time(self, t: int) -> float:
-        clock = self._collector.live.clock
+        clock = self.collector.live.clock
         if not clock.started:
             return self._began
         began = wall_time(clock.start, self._session.start_time_secs)
@@ -70,7 +76,7 @@ class SessionWriter:
 
     def flush(self) -> None:
         """Shows the steps so far. A start record is final, so it waits for the log's, or a step."""
-        if self._pending.tell() or (self._file is None and self._collector.session.session):
+        if self._pending.tell() or (self._file is None and self.collector.session.session):
             self._write_out()
 
     def close(self, snapshot: Snapshot) -> Path:
@@ -118,7 +124,7 @@ class SessionWriter:
             return self._file
 
     def _begin(self) -> tuple[Path, bytes]:
-        session, first = self._session, self._collector.live.clock.start
+        session, first = self._session, self.collector.live.clock.start
         hparams = dict(messages.flattened(session.hparams)) | dict(self._hparams)
         start = {
             "hparams": {messages.encodable(k): messages.as_value(v) for k, v in hparams.items()},
