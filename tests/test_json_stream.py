@@ -74,6 +74,8 @@ def test_only_json_with_events_opens_a_trace():
     ("raw", "name"),
     [
         (b'say "hi"', 'say "hi"'),
+        (b'{"a": "x", "b": "y"}', '{"a": "x", "b": "y"}'),
+        (b'a"} b"}c', 'a"} b"}c'),
         (b'one " quote', 'one " quote'),
         (b"C:\\Users\\x.py", "C:\\Users\\x.py"),
         (b"folder\\", "folder\\"),
@@ -102,7 +104,6 @@ def test_a_bare_word_costs_no_event(word):
         b'{"ph": "X", "ts": "soon"}',
         b'{"ph": "X", "ts": 5, "args": {"a": [{"b": ?}, {"c": 1}]}}',
         b'{"ph": "X", "name": "half',
-        b'{"ph": "X", "name": "a"} b"}c", "ts": 5}',
         b"Segmentation fault",
         b"\0" * 300,
         b"17",
@@ -133,6 +134,10 @@ def test_keys_are_found_beside_broken_metadata():
     marks, stream = read(data)
     assert (len(marks), counts(stream)) == (1, {"damaged_metadata": 1})
     assert [stream.field(key, int) for key in ("rank", "after", "info")] == [3, 7, None]
+
+
+def test_a_comma_before_the_last_brace_is_not_taken_for_a_cut():
+    assert counts(read(trace(event(1))[:-1] + b",}")[1]) == {"damaged_metadata": 1}
 
 
 def test_a_second_trace_in_the_same_file_is_reported():

@@ -47,8 +47,15 @@ _NEXT_EVENT = re.compile(_EVENT_START)
 _BETWEEN_EVENTS = re.compile(rf"\}}\s*,\s*(?={_EVENT_START})".encode())
 _SEPARATOR = re.compile(r"[ \t\r\n,]*")
 _LAST_EVENT_END = re.compile(r'\}(?=\s*\]\s*(?:,\s*"|\}|\Z))')
-_TEXT_VALUE = re.compile(r'("\s*:\s*")(.*?)"(?=\s*(?:,\s*"[\w ()/%.-]+"\s*:|\}))', re.DOTALL)
+# A text ends at the quote before the next key. A name may hold JSON, so only an event's key counts.
+_TEXT_VALUE = re.compile(
+    r"""(?P<opening> (?P<is_name>"name)? "\s*:\s*") (?P<text>.*?) "
+    (?=\s* (?(is_name) (?:,\s*"(?:ph|cat|pid|tid|ts|dur|id|bp|s|args)"\s*: | [\s}]+\Z)
+                     | (?:,\s*"[\w ()/%.-]+"\s*: | \}) ))""",
+    re.DOTALL | re.VERBOSE,
+)
 _BARE_WORD = re.compile(r"(?<=[:\[,])\s*(?:[-+]?(?:inf(?:inity)?|nan)|N/A)(?=\s*[,\]}])", re.I)
+_HALF_TOKEN = re.compile(r"[\w\\.+-]{0,6}\Z")
 _TAIL_BYTES = 8192
 _LONGEST_MENDED = 65536
 
@@ -108,9 +115,9 @@ class EventStream(Generic[EventT]):
                 return msgspec.json.decode(self._fields.get(key, b""), type=kind, strict=False)
             text = self._around.decode(errors="replace")
             if found := re.search(rf'"{re.escape(key)}"\s*:\s*', text):
-                value, end = _scan(text, found.end())
+                end = _scan(text, found.end())[1]
                 if end < len(text):  # else it may be half a number
-                    return msgspec.convert(value, kind, strict=False)
+                    return msgspec.json.decode(text[found.end() : end], type=kind, strict=False)
         return None
 
     def _open(self) -> bytes:
@@ -206,7 +213,7 @@ def _is_cut(text: str, start: int) -> bool:
         _scan(text, start)
     except json.JSONDecodeError as error:
         # Half a word or half an escape is reported at its start, a few characters back.
-        return error.msg.startswith("Unterminated") or len(text) - error.pos <= 6
+        return error.msg.startswith("Unterminated") or bool(_HALF_TOKEN.match(text, error.pos))
     except _FAILURES:
         pass
     return False
@@ -233,9 +240,9 @@ def _mended(data: bytes) -> str:
 
     def escaped(value: re.Match[str]) -> str:
         with suppress(*_FAILURES):
-            msgspec.json.decode(f'"{value[2]}"', type=str)
+            msgspec.json.decode(f'"{value["text"]}"', type=str)
             return value[0]
-        return value[1] + json.dumps(value[2])[1:]
+        return value["opening"] + json.dumps(value["text"])[1:]
 
     text = data[:_LONGEST_MENDED].decode(errors="replace").rstrip(", \t\r\n")
     return _BARE_WORD.sub("null", _TEXT_VALUE.sub(escaped, text))
