@@ -273,7 +273,7 @@ def test_the_rank_survives_a_broken_description_of_process_groups():
         ("7309155454981.257", BASE, BASE + 7309155454981257),
         ("1669783687405327", 0, 1669783687405327000),
         ("1712867402305721.123", 0, 1712867402305721123),
-        ('"12.5"', 0, 12500),
+        ('"12.5"', f"{BASE + 1}.0", BASE + 12501),
     ],
 )
 def test_times_are_exact_to_the_nanosecond(ts, base, t):

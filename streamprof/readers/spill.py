@@ -27,7 +27,7 @@ def make_rows(dtype: np.dtype[Any], count: int, **columns: Any) -> Rows:
     """A structured array from columns or single values. The other fields are zero."""
     rows = np.zeros(count, dtype)
     for name, column in columns.items():
-        rows[name] = column
+        rows[name] = np.fromiter(column, dtype[name]) if isinstance(column, list) else column
     return rows
 
 
@@ -57,6 +57,8 @@ class Sorter:
         return self._waiting_rows + sum(run.rows for run in self._runs)
 
     def add(self, rows: Rows) -> None:
+        if not len(rows):
+            return
         self._waiting.append(rows)
         self._waiting_rows += len(rows)
         if self._waiting_rows >= RUN_ROWS:

@@ -24,8 +24,8 @@ from streamprof.readers.torch_trace.records import MEMORY, OUT_OF_MEMORY, STEP
 from streamprof.readers.torch_trace.scan import Scan
 
 _REPAIRS = {
-    "total_jump": "the allocator's total moved by more than the events explain, as when a thread "
-    "is not profiled; live bytes follow the total, and who holds the difference is a guess",
+    "total_jump": "the allocator's total moved by more than the events explain, as when threads "
+    "race or one is not profiled; live bytes follow the total, and the holder is a guess",
     "reused_address": "a block was allocated at a live address; the older one was released",
     "unknown_free": "a free matched no live block",
 }

@@ -1,12 +1,13 @@
 """The few keys beside the events that we read. The others can hold secrets, and stay unread."""
 
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 
 from streamprof.events import DeviceInfo, Header
 from streamprof.readers.torch_trace.records import DeviceProperties
-from streamprof.readers.torch_trace.scan import MAX_MICROSECONDS, Scan
+from streamprof.readers.torch_trace.scan import Scan
 
 MEASURE = "allocated bytes, as the allocator counts them (on a GPU, whole blocks)"
 
@@ -29,8 +30,9 @@ def device_name(device_type: int, index: int) -> str:
 
 
 def base_time(scan: Scan) -> int:
-    base = scan.stream.field("baseTimeNanoseconds", int) or 0
-    return base if 0 <= base < MAX_MICROSECONDS * 1000 and base + scan.end < 2**63 else 0
+    base = scan.stream.field("baseTimeNanoseconds", Decimal)  # it may be written with a point
+    usable = base is not None and base.is_finite() and 0 <= base < 2**63 - max(scan.end, 0)
+    return int(base) if base and usable else 0
 
 
 def header(scan: Scan) -> Header:

@@ -22,7 +22,11 @@ MAX_MICROSECONDS = 4e15  # the year 2096; a sum of two such times fits 64 bits o
 
 # The capitalised categories are those of 2021. The legacy profiler wrote none.
 _HOST = frozenset(("cpu_op", "user_annotation", "Operator", ""))
-_RUNTIME = frozenset(("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime"))
+_RUNTIME = {"Runtime"} | {
+    f"{device}_{layer}"
+    for device in ("cuda", "xpu", "mtia", "privateuse1")
+    for layer in ("runtime", "driver")
+}
 _KERNELS = frozenset(("Kernel", "Memcpy", "Memset", "kernel", "gpu_memcpy", "gpu_memset"))
 _MOMENTS = {"[memory]": records.MEMORY, "[OutOfMemory]": records.OUT_OF_MEMORY}
 
@@ -73,9 +77,10 @@ class Scan:
             self._old_spans += len(rows)
         if any(stacks := [e.args.call_stack for e in events]):
             rows["stack"] = [self.texts[stack] for stack in stacks]
-        for name in {e.name for e in events}:
-            if "#" in name:
-                self._mark_annotation(name, events, rows)
+        # PyTorch's own annotations have a "#", and older files list them as operators.
+        if marked := [i for i, e in enumerate(events) if "#" in e.name]:
+            rows["kind"][marked] = records.ANNOTATION
+            self._add_steps([events[i].name for i in marked], rows["t"][marked])
         self.spans.add(rows)
         self._cover(rows["t"], -rows["minus_end"])
         if self._detail:
@@ -83,16 +88,14 @@ class Scan:
             numbers = [self.texts[text.decode(errors="replace")] for text in inputs]
             self._add_calls(rows, [2 * e.args.external_id for e in events], inputs=numbers)
 
-    def _mark_annotation(self, name: str, events: Events, rows: Rows) -> None:
-        """PyTorch's own annotations have a `#`, and older files list them as operators."""
-        named = np.flatnonzero([e.name == name for e in events])
-        rows["kind"][named] = records.ANNOTATION
-        if step := STEP_NAME.fullmatch(name):
-            t = rows["t"][named]
-            self.moments.add(make_rows(records.MOMENT, len(t), t=t, size=int(step[1])))
+    def _add_steps(self, names: list[str], times: Rows) -> None:
+        steps = {i: int(step[1]) for i, step in enumerate(map(STEP_NAME.fullmatch, names)) if step}
+        t, numbers = times[list(steps)], list(steps.values())
+        self.moments.add(make_rows(records.MOMENT, len(t), t=t, kind=records.STEP, size=numbers))
 
     def _add_other_spans(self, events: Events) -> None:
-        self.frames.add(self._span_rows([e for e in events if e.cat == "python_function"])[1])
+        if frames := [e for e in events if e.cat == "python_function"]:
+            self.frames.add(self._span_rows(frames)[1])
         if not self._detail:
             return
         calls, rows = self._span_rows([e for e in events if e.cat in _RUNTIME])
@@ -111,7 +114,9 @@ class Scan:
         self.links.add(make_rows(records.CALL, len(spans), link=links, on_host=True, **columns))
 
     def _add_memory(self, events: Events) -> None:
-        events, t = self._timed(events, np.array([e.args.size != records.ABSENT for e in events]))
+        events, t = self._timed(
+            events, np.fromiter([e.args.size != records.ABSENT for e in events], bool)
+        )
         if not events:
             return
         args = [e.args for e in events]
@@ -136,10 +141,10 @@ class Scan:
         self._cover(t, t)
 
     def _span_rows(self, events: Events) -> tuple[Events, Rows]:
-        durations = np.array([e.dur for e in events])
+        durations = np.fromiter([e.dur for e in events], np.float64)
         usable = durations < MAX_MICROSECONDS
         events, t = self._timed(events, usable)
-        # Some versions give a negative length to a span that was still open at the end.
+        # A span that never finished can have a negative length; newer writers make it 0 too.
         ends = t + _nanoseconds(durations[usable].clip(0))
         texts = self.texts
         names = [texts[e.name] for e in events]
@@ -149,7 +154,7 @@ class Scan:
 
     def _timed(self, events: Events, usable: Rows) -> tuple[Events, Rows]:
         """The usable events and their times. Those without a time are taken out of `usable`."""
-        times = np.array([e.ts for e in events], np.float64)
+        times = np.fromiter([e.ts for e in events], np.float64)
         usable[~(np.abs(times) < MAX_MICROSECONDS)] = False
         if not usable.all():
             self.unusable += len(events) - int(usable.sum())
