@@ -8,7 +8,7 @@ from streamprof.analysis.operators import ops
 from streamprof.collector import Collector
 from streamprof.events import TensorProduce, TensorRelease, TensorUse
 from streamprof.pipeline import replay
-from streamprof.readers.megengine import timeline
+from streamprof.readers.megengine import spool, timeline
 from tests.support import check_reader, cli, expected, sample
 
 SAMPLES = {"convnet": ".json.gz", "convnet_host": ".json", "convnet_dtr": ".json"}
@@ -51,9 +51,9 @@ def test_a_real_timeline_has_the_expected_peak(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@pytest.mark.parametrize("batch", [1, timeline.BATCH_EVENTS])
+@pytest.mark.parametrize("batch", [1, spool.BATCH_EVENTS])
 def test_lifetimes_equal_those_of_the_picture_of_the_same_recording(name, batch, monkeypatch):
-    monkeypatch.setattr(timeline, "BATCH_EVENTS", batch)
+    monkeypatch.setattr(spool, "BATCH_EVENTS", batch)
     answers = expected(f"megengine/{name}.chrome_timeline")
     found, most = lifetimes(real(name))
     assert most == answers["max_alive_tensors"]
@@ -175,6 +175,14 @@ def test_an_operator_uses_its_inputs_and_outputs(story, tmp_path):
     collector.on(TensorUse, lambda event: used.append(event.ids))
     replay(story.write(tmp_path), collector)
     assert used == [(1, 2), (1, 2)]
+
+
+@pytest.mark.parametrize("spelling", [float, str])
+def test_ids_may_be_written_as_other_json_writers_write_them(story, tmp_path, spelling):
+    for event in story.events:
+        if "id" in event.get("args", {}):
+            event["args"]["id"] = spelling(event["args"]["id"])
+    assert replay(story.write(tmp_path)).devices["gpu0"].peak.bytes == 940
 
 
 def test_step_marks_become_steps(story, tmp_path):

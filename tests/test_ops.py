@@ -279,6 +279,15 @@ def test_time_bounds_are_inclusive_and_may_have_units(log):
     assert [row["time"] for row in found["host"]] == [4e-6, 2e-6]
 
 
+@pytest.mark.parametrize(
+    "figure", [{"host_ns": -1}, {"memory": 10**400}, {"host": [{"start": -1e308, "end": 1e308}]}]
+)
+def test_an_impossible_figure_is_a_counted_repair(tmp_path, figure):
+    log = write_log(tmp_path / "log", [call(1, "add", 1), call(2, "add", 1) | figure])
+    assert sum(ops(log).anomalies.values()) == 1
+    assert cli("ops", log, "--wiki").status == 0
+
+
 def test_group_by_sums(log):
     long = cli("ops", log, "--aggregate-by", "scope", "--aggregate", "sum", "--json").json
     assert cli("ops", log, "--group-by", "scope", "--json").json == long

@@ -215,8 +215,8 @@ def command(
     if form == "json":
         common.print_json(result)
     elif form == "csv":
-        sys.stdout.write(render.operators_csv(layout.sides(result)))
-        sys.stdout.flush()
+        sys.stdout.buffer.write(render.operators_csv(layout.sides(result)).encode())
+        sys.stdout.buffer.flush()
     else:
         _print_text(result, layout)
     tell(*(f"streamprof: note: {note}" for note in result.notes))

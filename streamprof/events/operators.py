@@ -1,18 +1,21 @@
 """Operator calls, with their times and traffic."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from streamprof.events.base import TimedEvent
+from streamprof.events.base import INT64_MAX, Size, TimedEvent
+
+Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Change = Annotated[int, Meta(ge=-INT64_MAX, le=INT64_MAX)]
 
 
 class Timing(Struct, omit_defaults=True, gc=False):
     """One thread's or device's share of a call, in seconds."""
 
-    start: float
-    end: float
-    kern: float | None = None  # when the kernel itself began
+    start: Seconds
+    end: Seconds
+    kern: Seconds | None = None  # when the kernel itself began
 
 
 class Operator(TimedEvent, tag="operator"):
@@ -23,16 +26,16 @@ class Operator(TimedEvent, tag="operator"):
     id: str | None = None  # a node of a graph; calls without one are told apart by name only
     tid: int = 0
     scope: str | None = None  # stands in for the thread's open scopes
-    host_ns: int | None = None
-    self_host_ns: int | None = None
-    device_ns: int | None = None  # the kernels that it and its callees launched
-    self_device_ns: int | None = None
+    host_ns: Size | None = None
+    self_host_ns: Size | None = None
+    device_ns: Size | None = None  # the kernels that it and its callees launched
+    self_device_ns: Size | None = None
     host: tuple[Timing, ...] = ()  # per thread, in place of `host_ns`
     device: tuple[Timing, ...] = ()  # per device, in place of `device_ns`
-    computation: int | None = None
-    memory: int | None = None  # bytes read and written
-    net_bytes: int | None = None  # allocated less freed during the call
-    self_net_bytes: int | None = None
+    computation: Size | None = None
+    memory: Size | None = None  # bytes read and written
+    net_bytes: Change | None = None  # allocated less freed during the call
+    self_net_bytes: Change | None = None
     input_shapes: tuple[tuple[int, ...], ...] | None = None
     output_shapes: tuple[tuple[int, ...], ...] | None = None
     input_dtypes: tuple[str | None, ...] | None = None

@@ -4,7 +4,6 @@ The file's size follows the graph, not the length of the run, so it is read whol
 """
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -32,7 +31,7 @@ _ANOMALIES = {
     "unreadable_entry": "an entry of the profile could not be read; its figures are N/A",
     "unknown_operator": "times were given for an operator that is not in the graph, and left out",
     "unknown_variable": "an operator named a variable that is not in the graph; its dtype is N/A",
-    "bad_timing": "a timing ended before it began, or was no number, and was left out",
+    "bad_timing": "a timing ended before it began, and was left out",
 }
 
 
@@ -139,8 +138,7 @@ class _Profile:
         timings = []
         for part in (self._typed(entry, dict[str, Any]) or {}).values():
             if timing := self._typed(part, Timing):
-                wait = 0 if timing.kern is None else timing.kern - timing.start
-                if 0 <= timing.end - timing.start < math.inf and math.isfinite(wait):
+                if timing.start <= timing.end:
                     timings.append(timing)
                 else:
                     self.repairs["bad_timing"] += 1

@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+SVG_NAMESPACE = "https://megengine.org.cn"
+
 _COUNTER = re.compile(r"\[\d+\]")
 _TENSOR = re.compile(r"(.*):\d+", re.DOTALL)
 _DOTTED = re.compile(r"[\w.]+")

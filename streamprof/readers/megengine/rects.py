@@ -9,14 +9,14 @@ import html
 import re
 from collections.abc import Iterator
 
+from streamprof.readers.megengine.names import SVG_NAMESPACE
 from streamprof.readers.source import Source
 
-NAMESPACE = "https://megengine.org.cn"
 MAX_ELEMENT = 2**18  # characters
 
 Tags = dict[str, str]
 
-_PREFIX = re.compile(rf"""xmlns:([\w.-]+)\s*=\s*["']{re.escape(NAMESPACE)}["']""")
+_PREFIX = re.compile(rf"""xmlns:([\w.-]+)\s*=\s*["']{re.escape(SVG_NAMESPACE)}["']""")
 _MARK = re.compile(
     r"<(?:[\w.-]{1,32}:)?(svg|rect)(?=\s)|</(?:[\w.-]{1,32}:)?svg\s*>|<!--.*?-->", re.S
 )

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, convert
 
 from streamprof.errors import InputError
 from streamprof.events import (
@@ -43,7 +43,7 @@ class TraceEvent(Struct, gc=False):
     name: str = ""
     cat: str = ""
     tid: Size = 0
-    ts: Annotated[float, Meta(ge=-9e15, le=9e15)] = 0.0  # microseconds
+    ts: Annotated[float, Meta(ge=-4e15, le=4e15)] = 0.0  # microseconds
     id: Size = 0
     args: dict[str, Any] | None = None
 
@@ -75,6 +75,13 @@ class _Span:
     is_scope: bool = False
 
 
+def _whole_number(args: dict[str, Any], key: str) -> int | None:
+    try:
+        return convert(args[key], int, strict=False) if key in args else None
+    except ValidationError:
+        return None
+
+
 class Translator:
     def __init__(self, descriptions: Descriptions, detail: bool) -> None:
         self._descriptions = descriptions
@@ -88,8 +95,8 @@ class Translator:
         self._opening: TraceEvent | None = None  # the next event says what it opens
         self._running: _Call | None = None
         self._live: set[int] = set()
-        self._alive: float | None = None  # the counter
-        self._change: float | None = None  # of the counter, until its flow event comes
+        self._alive: int | None = None  # the counter
+        self._change: int | None = None  # of the counter, until its flow event comes
         self._seen_links = False
         self._steps = 0
         self._step_due = True
@@ -134,8 +141,7 @@ class Translator:
             call.kernels.append(Timing(start / SECOND, max(start, event.t) / SECOND))
 
     def _count(self, event: TraceEvent) -> None:
-        value = (event.args or {}).get("value")
-        if isinstance(value, int | float) and abs(value) < 2**53:
+        if (value := _whole_number(event.args or {}, "value")) is not None:
             self._change, self._alive = value - (self._alive or 0), value
 
     def _link(self, event: TraceEvent) -> None:
@@ -211,15 +217,13 @@ class Translator:
             self._operand(span.call, event)
 
     def _describe(self, args: dict[str, Any]) -> None:
-        tensor_id = args.get("id")
-        wanted = isinstance(tensor_id, int) and self._descriptions.wanted(tensor_id)
-        if wanted and (description := description_in(args)):
-            self._descriptions.learn(args["id"], description)
+        tensor_id = _whole_number(args, "id") or 0
+        if self._descriptions.wanted(tensor_id) and (description := description_in(args)):
+            self._descriptions.learn(tensor_id, description)
 
     def _operand(self, call: _Call, event: TraceEvent) -> None:
         args = event.args or {}
-        tensor_id = args.get("id")
-        if isinstance(tensor_id, int) and tensor_id != 0:
+        if tensor_id := _whole_number(args, "id"):
             call.tensor_ids.append(tensor_id)
             if self._detail:
                 operands = call.inputs if event.name.startswith("Input") else call.outputs
@@ -250,7 +254,7 @@ def _operator(call: _Call, end: int, event: TraceEvent) -> Operator:
         name=call.name,
         tid=event.tid,
         host_ns=end - call.start,
-        self_host_ns=end - call.start - call.in_callees if call.in_callees else None,
+        self_host_ns=max(end - call.start - call.in_callees, 0) if call.in_callees else None,
         host=(Timing(call.start / SECOND, end / SECOND, launch),),
         device=tuple(call.kernels),
         memory=traffic if all_known else None,
