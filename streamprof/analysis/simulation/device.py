@@ -99,7 +99,7 @@ class Runs:
         recording, notes = self._recording, []
         if recording.has_start and not recording.requests:
             notes.append(
-                "The trace has no allocation to replay, so the figures are its recorded state and "
+                "The trace has no allocation to replay, so the model cannot be checked and "
                 "there is no advice. Record the allocator's history from the start of the run."
             )
         elif not matches and not recording.has_segments:
