@@ -14,7 +14,7 @@ from streamprof.analysis.operators import ops, watch_operators
 from streamprof.collector import Collector
 from streamprof.events import Operator, Scope, ScopeFinish, TensorProduce, TensorRelease, Timing
 from streamprof.handlers.operators import Query, allocations, rows
-from streamprof.render.operators import side_of, terminal_parts
+from streamprof.render.operators import shapes_text, side_of, terminal_parts
 from tests.support import cli, write_log
 
 
@@ -265,13 +265,17 @@ def test_a_narrow_terminal_gets_the_details_under_the_name(log):
     assert details.startswith("  share 72.7%, allocated")
 
 
+def test_strides_are_shown_only_where_a_tensor_is_not_contiguous():
+    assert shapes_text(((2, 3), (2, 3), (4,)), ((3, 1), (1, 2))) == "{2,3} {2,3}[1,2] {4}"
+
+
 def test_names_stay_text_in_every_output(tmp_path):
-    name = "=1|<b>[red]\x1b"
+    name = "=1|<b>[red](x)\x1b"
     log = write_log(tmp_path / "log", [call(1, name, 1)])
     (row,) = csv.DictReader(io.StringIO(cli("ops", log, "--csv").out))
-    assert (row["side"], row["name"], float(row["time"])) == ("host", "'=1|<b>[red]\\x1b", 1e-9)
-    assert r"| =1\|\<b\>\[red\]\\x1b |" in cli("ops", log, "--markdown").out
-    assert r"=1|<b>[red]\x1b" in cli("ops", log).out
+    assert (row["side"], row["name"], float(row["time"])) == ("host", "'=1|<b>[red](x)\\x1b", 1e-9)
+    assert r"| =1\|\<b\>[red\](x)\\x1b |" in cli("ops", log, "--markdown").out
+    assert r"=1|<b>[red](x)\x1b" in cli("ops", log).out
 
 
 def test_time_bounds_are_inclusive_and_may_have_units(log):

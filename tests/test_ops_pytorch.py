@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from streamprof.analysis.operators import ops
-from tests.support import cli, expected, sample
+from tests.support import cli, cli_process, expected, sample
 
 CPU_TRACE = "pytorch/trace_cpu_transformer"
 
@@ -60,3 +60,22 @@ def test_device_time_is_that_of_the_kernels_that_each_operator_launched():
     assert times == pytest.approx({name: whole[name] for name in whole.keys() - recursive})
     total = sum(kernel["dur"] for kernel in of("kernel", "gpu_memcpy")) / 1e6
     assert table.total_device_time == pytest.approx(total)
+
+
+def test_a_recorded_run_has_its_calls_and_their_bytes(tmp_path):
+    pytest.importorskip("torch")
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import torch\nx = torch.ones(8, 8)\nkept = [(x @ x).relu() for _ in 'abc']\n"
+    )
+    assert cli_process("run", "-o", tmp_path / "log", script).status == 0
+    rows = {row.name: row for row in ops(tmp_path / "log", input_dtype="float32").host}
+    assert {name: (row.count, row.allocated_bytes) for name, row in rows.items()} == {
+        "aten::mm": (3, 768),
+        "aten::relu": (3, 768),
+    }
+    assert (rows["aten::mm"].held_at_peak_bytes, rows["aten::relu"].held_at_peak_bytes) == (
+        256,
+        768,
+    )
+    assert rows["aten::mm"].in_shapes == ((8, 8), (8, 8))

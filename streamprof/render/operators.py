@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import asdict
 
+from streamprof.dtypes import contiguous_strides
 from streamprof.render.csv import csv_text
 from streamprof.render.terminal import table
 from streamprof.snapshot.operators import Layouts, OperatorRow, OperatorTable, Shapes
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 UNKNOWN = "N/A"
 _BAR_LENGTH = 15
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(r"[\\`*<>|&~$]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])")
 
 
 class Side(NamedTuple):
@@ -64,12 +65,16 @@ _FIGURES: dict[str, Callable[[float], str]] = {
 }
 
 
+def _shape_text(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> str:
+    text = f"{{{','.join(map(str, shape))}}}"
+    if strides and list(strides) != contiguous_strides(shape):
+        text += f"[{','.join(map(str, strides))}]"
+    return text
+
+
 def shapes_text(shapes: Shapes, layouts: Layouts | None = None) -> str:
-    """`{16,10} {16,10}[1,0]`: each shape, with its strides where they are known."""
-    return " ".join(
-        f"{{{','.join(map(str, shape))}}}" + (f"[{','.join(map(str, strides))}]" if strides else "")
-        for shape, strides in zip(shapes, chain(layouts or (), repeat(None)), strict=False)
-    )
+    """`{16,10} {16,10}[1,0]`: each shape, with its strides unless it is contiguous."""
+    return " ".join(map(_shape_text, shapes, chain(layouts or (), repeat(None))))
 
 
 def _cells(side: Side, field: str, show: Callable[[float], str]) -> list[str]:

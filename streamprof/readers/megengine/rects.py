@@ -22,7 +22,7 @@ _MARK = re.compile(
 )
 _ATTRIBUTE = re.compile(r"""\s+([\w:.-]+)\s*=\s*(?:"([^"]*)"|'([^']*)')""")
 # A raw name may hold quotes; it ends where MegEngine's next attribute begins.
-_RAW_NAME = re.compile(r' (tag:name)="((?:(?!tag:type="tensor").)*?)"(?= tag:address=")', re.S)
+_RAW_NAME = re.compile(r' (tag:name)="((?:(?!" tag:\w+=").)*?)"(?= tag:address=")', re.S)
 _END = re.compile(r"\s*/?>(\s*</rect>)?")
 _REFERENCE = re.compile(r"&(?:amp|lt|gt|quot|apos|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
 
