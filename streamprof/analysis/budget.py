@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from streamprof.analysis.causes.words import site_name, top_holders
+from streamprof.analysis.causes.words import site_name, top_holder
 from streamprof.analysis.diff import DeviceDiff, diff_peaks
 from streamprof.snapshot import Snapshot
 from streamprof.text import shorten
@@ -99,9 +99,7 @@ def _exact(size: int) -> str:
 
 
 def _top_holder(snapshot: Snapshot, device: str) -> str:
-    return "".join(
-        f"; the top holder is {h}" for h in top_holders(snapshot.devices[device].peak, 1)
-    )
+    return f"; the top holder is {top_holder(snapshot.devices[device].peak)}"
 
 
 def _over_limit(snapshot: Snapshot, limit: int) -> list[Breach]:
@@ -138,7 +136,7 @@ def _grown(diff: DeviceDiff) -> str:
     for changes in (diff.by_line, diff.by_scope, diff.by_name):
         most = max(changes, key=lambda row: row.change, default=None)
         if most and most.key and most.change > 0:
-            return f", and {shorten(most.key, 120)} grew most, by {format_size(most.change)}"
+            return f"; {shorten(most.key, 120)} grew most, by {format_size(most.change)}"
     return ""
 
 

@@ -110,7 +110,7 @@ def _changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[Change
 def _moved_lines(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, str]:
     """The new names of lines that an edit has shifted, or that lie in another checkout."""
     new_functions = _by_function(after)
-    moved = {}
+    moved: dict[str, str] = {}
     for function, old in _by_function(before).items():
         new = new_functions.get(function, [])
         by_number = dict(new)
@@ -119,9 +119,16 @@ def _moved_lines(before: Mapping[str, int], after: Mapping[str, int]) -> dict[st
         ]
         if len(old) == len(new):
             pairs.append({a: b for (_, a), (_, b) in zip(old, new, strict=True)})
-        # Of the two readings, the one under which more bytes stay where they were.
-        moved |= max(pairs, key=lambda p: sum(min(before[a], after.get(p[a], 0)) for a in p))
+        moved |= max(pairs, key=lambda pairing: _likeness(pairing, before, after))
     return moved
+
+
+def _likeness(
+    pairing: Mapping[str, str], before: Mapping[str, int], after: Mapping[str, int]
+) -> tuple[int, int]:
+    """The lines whose bytes are unchanged under this pairing, then the bytes that stay."""
+    sides = [(before[old], after.get(new, 0)) for old, new in pairing.items()]
+    return sum(old == new for old, new in sides), sum(map(min, sides))
 
 
 def _by_function(table: Mapping[str, int]) -> dict[tuple[str, str], list[tuple[int, str]]]:

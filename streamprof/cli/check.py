@@ -1,8 +1,16 @@
+from itertools import groupby
 from typing import Annotated
 
 import typer
 
-from streamprof.analysis.budget import Budget, Tolerance, breaches, parse_tolerance, why_unfit
+from streamprof.analysis.budget import (
+    Breach,
+    Budget,
+    Tolerance,
+    breaches,
+    parse_tolerance,
+    why_unfit,
+)
 from streamprof.analysis.causes.leaks import LEAK_TOPIC
 from streamprof.analysis.diff import unlike_measures
 from streamprof.cli import common, comparing
@@ -56,7 +64,7 @@ def command(
         peaks = {name: result.peak.bytes for name, result in run.devices.items()}
         common.print_json({**verdict, "peak_bytes": peaks, **comparing.repairs(inputs)})
     elif found:
-        say(*(f"Over budget: {breach.sentence}" for breach in found))
+        say(*_worst_of_each_rule(found))
     elif not unfit:
         say(_passed(run, budget))
     comparing.warn_of_repairs(inputs, _cautions(run, budget), strict and not found)
@@ -75,6 +83,15 @@ def _tolerance(text: str | None, baseline: str | None) -> Tolerance:
         return parse_tolerance(text)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--tolerance") from error
+
+
+def _worst_of_each_rule(found: list[Breach]) -> list[str]:
+    lines = []
+    for _, of_rule in groupby(found, key=lambda breach: breach.rule):
+        worst, *others = of_rule
+        where = f" on {len(others) + 1} devices" if others else ""
+        lines.append(f"Over budget{where}: {worst.sentence}")
+    return lines
 
 
 def _passed(run: Snapshot, budget: Budget) -> str:

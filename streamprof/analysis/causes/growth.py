@@ -11,7 +11,7 @@ from typing import NamedTuple
 FEWEST_STEPS = 4  # equal additions that span half of the run
 _FEWEST_LATE = 6  # equal additions in a smaller part of it
 _FEWEST_UNEQUAL = 8  # unequal additions, one in every step
-_FEWEST_IRREGULAR = 12
+_FEWEST_IRREGULAR = 16
 _FEWEST_AFTER_NOISE = 16  # equal additions that follow many irregular ones
 _WARM_UP = 3
 _ONE_OFFS = 2
@@ -46,11 +46,14 @@ def steady_growth(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> G
 def keeps_pace(moments: Sequence[int], sizes: Sequence[int], end: int) -> bool:
     """Whether late additions match early ones. A filling cache gets ever fewer new entries."""
     start, span = moments[0], end - moments[0]
-    quarters = [0, 0, 0, 0]
+    counts, totals = [0] * 4, [0] * 4  # by quarter
     for moment, size in zip(moments[1:], sizes[1:], strict=True):
-        quarters[(4 * (moment - start) - 1) // span] += size
-    early, late = sum(quarters[:2]), sum(quarters[2:])
-    return late >= 0.7 * early and min(quarters) >= 0.08 * (early + late)
+        quarter = (4 * (moment - start) - 1) // span
+        counts[quarter] += 1
+        totals[quarter] += size
+    as_often = sum(counts[2:]) >= 0.75 * sum(counts[:2])
+    as_large = sum(totals[2:]) >= 0.5 * sum(totals[:2])
+    return as_often and as_large and min(totals) >= 0.08 * sum(totals)
 
 
 def _without_one_offs(sizes: Sequence[int]) -> Sequence[int]:

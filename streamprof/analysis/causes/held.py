@@ -1,10 +1,11 @@
 """Tensors that are live at the peak, but past their last use."""
 
 from streamprof.analysis.causes.uses import DeviceUses, Saving
-from streamprof.analysis.causes.words import about_tensor, site_name, when
+from streamprof.analysis.causes.words import about_tensor, callers, site_name, when
 from streamprof.events import OutOfMemory, TensorUse
 from streamprof.handlers.base import Handler
 from streamprof.handlers.live import LiveState
+from streamprof.handlers.stacks import StackTable
 from streamprof.handlers.tensor import DeviceState, Tensor
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.findings import Finding
@@ -68,24 +69,33 @@ class HeldHandler(Handler):
             )
         over = snapshot.session is not None and snapshot.session.status == "success"
         for device, uses in self._devices.items():
-            # A leak's tensors lie idle too, and one finding is enough for them.
             leaks = [f for f in snapshot.findings if f.kind == "leak" and f.device == device.name]
-            leaking = {(leak.scope, leak.line or "") for leak in leaks}
-            savings = [s for s in uses.savings(run_is_over=over) if s.site not in leaking]
-            shown = _worth_showing(savings, device.peak_bytes, sum(leak.bytes for leak in leaks))
-            snapshot.findings += (_finding(snapshot, device, saving) for saving in shown)
+            savings = [s for s in uses.savings(run_is_over=over) if not _is_leaked(s, leaks)]
+            for saving in _worth_showing(savings, device.peak_bytes):
+                snapshot.findings.append(_finding(snapshot, device, saving, self._live.stacks))
 
 
-def _worth_showing(savings: list[Saving], peak: int, leaked: int) -> list[Saving]:
+def _is_leaked(saving: Saving, leaks: list[Finding]) -> bool:
+    """A leak's tensors lie idle too, and one finding is enough for them."""
+    if not leaks:
+        return False
+    if saving.site is None or any(saving.site == (f.scope, f.line or "") for f in leaks):
+        return True
+    return len({tensor.step for tensor, _ in saving.idle}) > 2
+
+
+def _worth_showing(savings: list[Saving], peak: int) -> list[Saving]:
     """The best sites, and all of them together if that does much better."""
     sites = [s for s in savings if s.site and peak - s.peak >= LEAST_SAVING * peak]
     sites = sorted(sites, key=lambda saving: saving.peak)[:SITES_SHOWN]
-    explained = leaked + (peak - sites[0].peak if sites else 0)
+    explained = peak - sites[0].peak if sites else 0
     least = explained + LEAST_JOINT_SAVING * peak
     return sites + [s for s in savings if s.site is None and peak - s.peak >= least]
 
 
-def _finding(snapshot: Snapshot, device: DeviceState, saving: Saving) -> Finding:
+def _finding(
+    snapshot: Snapshot, device: DeviceState, saving: Saving, stacks: StackTable
+) -> Finding:
     peak, saved = device.peak_bytes, device.peak_bytes - saving.peak
     idle = sum(tensor.size for tensor, _ in saving.idle)
     gradients = sum(tensor.size for tensor, _ in saving.idle if tensor.category == "gradient")
@@ -98,6 +108,7 @@ def _finding(snapshot: Snapshot, device: DeviceState, saving: Saving) -> Finding
     evidence = [
         f"{which} was last used at {snapshot.moment(last_use)}, and was still live at the peak, "
         f"at {snapshot.moment(snapshot.devices[device.name].peak.t)}.",
+        *callers(stacks, largest),
         f"Freed after the last use, {format_size(idle)} would be gone by then, and the peak would "
         f"fall from {format_size(peak)} to {format_size(saving.peak)}.",
     ]

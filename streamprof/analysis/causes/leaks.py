@@ -32,20 +32,20 @@ class LeakHandler(Handler):
         marks = self._books.marks
         if not marks:
             snapshot.unchecked.append(
-                f"{LEAK_TOPIC}the input has no step marks, so only time windows were compared, which "
-                "shows plain leaks alone. Mark steps with `step` events or the profiler's step(), "
+                f"{LEAK_TOPIC}the input has no step marks, so only time windows were compared, "
+                "and a leak may be missed. Mark steps with `step` events or the profiler's step(), "
                 "or record with streamprof run."
             )
         elif marks < FEWEST_STEPS:
             snapshot.unchecked.append(
-                f"{LEAK_TOPIC}the input has {plural(marks, 'step')}, and a leak takes {FEWEST_STEPS} "
-                "to show. Record more steps."
+                f"{LEAK_TOPIC}the input has {plural(marks, 'step')}, and a leak takes "
+                f"{FEWEST_STEPS} to show. Record more steps."
             )
             return
         marked = MarkedLeaks(self._books)
         for name, state in self._live.devices.items():
             leaks = marked.on_device(state) if marks else self._unmarked(snapshot, state)
-            snapshot.findings += leak_findings(name, leaks, inferred=not marks)
+            snapshot.findings += leak_findings(name, leaks, self._live.stacks, inferred=not marks)
         forecast(snapshot, self._capacity)
 
     def _unmarked(self, snapshot: Snapshot, state: DeviceState) -> list[Leak]:

@@ -13,7 +13,7 @@ from streamprof.units import format_size, plural
 _SHORT_RUN = 12  # steps; up to here the one under way is needed as evidence
 _FEWEST_REGROWTHS = 8
 _FEWEST_POOLED_SITES = 3
-_FEWEST_POOLED_STEPS = 8
+_FEWEST_POOLED_STEPS = 12
 
 
 class MarkedLeaks:

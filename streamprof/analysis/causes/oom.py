@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from streamprof.analysis.causes.words import about_tensor, top_holders, when
+from streamprof.analysis.causes.words import about_tensor, holder_lines, site_name, when
 from streamprof.handlers.base import Handler
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Pool
@@ -88,7 +88,7 @@ class _Failure:
         self._device_free = request.device_free or 0
         self._own = [pool for pool in request.pools if self._serves(pool)]
         if request.pools:
-            self._cached = sum(pool.free_bytes for pool in request.pools)
+            self._cached = sum(pool.free_bytes + pool.pending_bytes for pool in request.pools)
             self._own_cached = sum(pool.free_bytes for pool in self._own)
         else:
             self._cached = self._own_cached = self._reserved - self._live
@@ -124,7 +124,7 @@ class _Failure:
 
     def _holders(self) -> list[str]:
         held = self._request.live
-        lines = [f"Held: {holder}" for holder in top_holders(held, _SHOWN)]
+        lines = holder_lines(held, _SHOWN)
         if held.preexisting_bytes:
             lines.append(f"{format_size(held.preexisting_bytes)} is older than the recording.")
         return lines
@@ -153,17 +153,28 @@ class _Failure:
                 "belong to other streams; a CUDA memory snapshot would tell."
             ]
         else:
-            largest = format_size(max(pool.largest_free_block for pool in self._own))
-            evidence = [f"{free} was free for this request, but the largest block was {largest}."]
-            if any(pool.expandable for pool in self._own):
+            largest = max(pool.largest_free_block for pool in self._own)
+            evidence = [
+                f"{free} was free for it, and the largest block was {format_size(largest)}."
+            ]
+            if largest >= self._size:
+                evidence.append("That block was not split for it, as under max_split_size_mb.")
+                advice = "Raise max_split_size_mb, or set expandable_segments:True in its place."
+            elif any(pool.expandable for pool in self._own):
                 advice = "Make the long-lived tensors first, so that they do not split free ranges."
-        evidence += [
-            f"Pins a segment: {about_tensor(tensor)}"
-            + (f" from {tensor.scope}" if tensor.scope else "")
-            for tensor in self._request.pinning[:_SHOWN]
+        cause = f"fragmentation, {free} is free but in no block that will do"
+        return _Verdict("fragmentation", self._own_cached, cause, evidence + self._pins(), advice)
+
+    def _pins(self) -> list[str]:
+        request = self._request
+        lines = {group.stack: group.line for group in request.live.groups}
+        return [
+            f"{about_tensor(tensor)} from {site_name(tensor.scope, lines.get(tensor.stack, ''))} "
+            f"pins a segment with {format_size(free)} free."
+            for tensor, free in zip(
+                request.pinning[:_SHOWN], request.pinned_free_bytes, strict=False
+            )
         ]
-        cause = f"fragmentation, {free} is free but in no block large enough"
-        return _Verdict("fragmentation", self._own_cached, cause, evidence, advice)
 
     def _other_pool(self) -> _Verdict:
         others = [pool for pool in self._request.pools if not self._serves(pool)]
@@ -175,7 +186,12 @@ class _Failure:
             for pool in others[:_SHOWN]
             if pool.free_bytes
         ]
-        if others[0].pool is not None:
+        pending = sum(pool.pending_bytes for pool in self._request.pools)
+        if pending:
+            evidence.append(f"{format_size(pending)} was released, but still used by a stream.")
+        if 2 * pending > free or not others:
+            advice = "Synchronise the streams that record_stream named before this point."
+        elif others[0].pool is not None:
             advice = "Delete the CUDA graphs that own the private pool, or let them share one pool."
         elif self._request.stream not in (None, others[0].stream):
             advice = "Allocate on one stream, or free the other stream's tensors before this point."

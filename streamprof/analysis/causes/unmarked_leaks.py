@@ -7,13 +7,13 @@ a queue. One pass through a model's layers looks much the same, and needs furthe
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from statistics import median_low
 
 from streamprof.analysis.causes.growth import keeps_pace
-from streamprof.analysis.causes.leak import Leak
+from streamprof.analysis.causes.leak import Leak, without_numbers
 from streamprof.handlers.stacks import StackTable
 from streamprof.handlers.tensor import ScopeAccount, Tensor
 from streamprof.snapshot import Snapshot
@@ -185,8 +185,18 @@ class UnmarkedLeaks:
         if len(series.times) > _MORE_THAN_LAYERS:
             return True
         if _PASS_SCOPE.search(scope) or any(map(_PASS_FUNCTION.search, functions)):
-            return self._outlasts_a_pass(series, functions)
+            outnumbers = swing >= 4 * series.rate() and self._outnumbers_layers(series)
+            return outnumbers or self._outlasts_a_pass(series, functions)
         return swing >= series.rate() * (1 if scope or functions else 4)
+
+    def _outnumbers_layers(self, series: _Series) -> bool:
+        """Whether layers have numbered scopes, and the site ran too often to be one in each."""
+        families = Counter(without_numbers(row.scope) for row in self._device.scopes)
+        layers = max(families.values(), default=0)
+        scope = series.example.account.scope
+        return layers > 1 and len(series.times) > 2 * layers / max(
+            families[without_numbers(scope)], 1
+        )
 
     def _outlasts_a_pass(self, series: _Series, functions: Sequence[str]) -> bool:
         """Whether the site grew throughout a trace in which backward passes ran."""

@@ -11,7 +11,7 @@ from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.findings import Finding
 from streamprof.units import format_size
 
-LEAST_PADDING = 2**20
+LEAST_PADDING = 256 * 2**10
 LEAST_PADDING_SHARE = 0.10  # of the peak
 LEAST_GAP = 256 * 2**20
 LEAST_GAP_SHARE = 0.25  # of the most reserved bytes

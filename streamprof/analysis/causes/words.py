@@ -1,5 +1,6 @@
 """Phrases that findings share."""
 
+from streamprof.handlers.stacks import StackTable
 from streamprof.handlers.tensor import Tensor
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.holdings import Holdings, TensorInfo
@@ -7,13 +8,15 @@ from streamprof.text import shorten
 from streamprof.units import format_size
 
 _WIDTH = 120
+_HOLDER_WIDTH = 64
+_CALLERS = 3
 
 
 def site_name(scope: str, line: str) -> str:
     scope, line = shorten(scope, _WIDTH), shorten(line, _WIDTH)
     if scope and line:
         return f"{line} in {scope}"
-    return line or scope or "outside any scope"
+    return line or scope or "code outside any scope"
 
 
 def about_tensor(tensor: Tensor | TensorInfo) -> str:
@@ -24,20 +27,47 @@ def about_tensor(tensor: Tensor | TensorInfo) -> str:
     return f"{name} ({shorten(layout, _WIDTH)}{format_size(info.size)})"
 
 
-def most_telling(held: Holdings) -> dict[str, int]:
-    """The attribution that names the most bytes; of equal ones, the one nearest to the code."""
-    tables = (held.by_line, held.by_scope, held.by_name)
-    return min(tables, key=lambda table: 4 * table.get("", 0) // max(held.bytes, 1))
-
-
-def top_holders(held: Holdings, rows: int) -> list[str]:
-    """Such as `1.50 GiB (40%) from forward/attn`."""
-    return [
-        f"{format_size(size)} ({size / held.bytes:.0%}) "
-        + (f"from {shorten(key, _WIDTH)}" if key else "of unrecorded origin")
-        for key, size in list(most_telling(held).items())[:rows]
-        if size
+def callers(stacks: StackTable, tensor: Tensor) -> list[str]:
+    """The line that makes a tensor is often not the one that keeps it."""
+    frames = stacks.frames(tensor.event.stack)[1 : 1 + _CALLERS]
+    lines = [
+        shorten(f"{frame.file}:{frame.line} ({frame.name})", _HOLDER_WIDTH) for frame in frames
     ]
+    return [f"Called from {', from '.join(lines)}."] if lines else []
+
+
+def holder_lines(held: Holdings, rows: int) -> list[str]:
+    """A sentence for each attribution that says something."""
+    lines = []
+    for title, table in (
+        ("category", held.by_category),
+        ("source line", held.by_line),
+        ("scope", held.by_scope),
+        ("name", held.by_name),
+    ):
+        if set(table) - {"", "preexisting"} and held.bytes:
+            parts = (
+                f"{shorten(key, _HOLDER_WIDTH) or '(none)'} {_share(size, held)}"
+                for key, size in list(table.items())[:rows]
+                if 100 * size >= held.bytes or size == max(table.values())
+            )
+            lines.append(f"By {title}: {'; '.join(parts)}.")
+    return lines
+
+
+def top_holder(held: Holdings) -> str:
+    """The scope that holds the most, or the line where there are no scopes, and its chief part."""
+    by_line = not any(held.by_scope) and any(held.by_line)
+    key, size = next(iter((held.by_line if by_line else held.by_scope).items()))
+    words = f"{shorten(key, _WIDTH) or 'code outside any scope'}, with {_share(size, held)}"
+    groups = (g for g in held.groups if (g.line if by_line else g.scope) == key)
+    if (chief := next(groups, None)) and (label := chief.name or ("" if by_line else chief.line)):
+        words += f", led by {shorten(label, _WIDTH)}"
+    return words
+
+
+def _share(size: int, held: Holdings) -> str:
+    return f"{format_size(size)} ({size / held.bytes:.0%})"
 
 
 def when(snapshot: Snapshot, t: int, step: int | None, scope: str, line: str = "") -> str:
