@@ -13,6 +13,7 @@ import os
 import pkgutil
 import runpy
 import shlex
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,15 +21,17 @@ from dataclasses import asdict, dataclass
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
 import streamprof
 from streamprof.errors import StreamprofError
-from streamprof.recording.api import Recording
 from streamprof.recording.log_file import warn
-from streamprof.recording.viewer import Viewer
+from streamprof.recording.session import Session
 from streamprof.render.terminal import tell
+
+_VIEWER_SECONDS = 10  # to read the rest of the log
 
 
 @dataclass
@@ -44,9 +47,7 @@ class Plan:
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         """The command line that carries it out, with this interpreter's own flags."""
-        from subprocess import _args_from_interpreter_flags  # type: ignore[attr-defined]
-
-        flags = _args_from_interpreter_flags()
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         if getattr(sys.stdout, "write_through", False):  # torchrun passes -u
             flags.append("-u")
         return [sys.executable, *flags, "-m", __name__, json.dumps(asdict(self)), *arguments]
@@ -133,51 +134,63 @@ def _hide_us_from_the_report() -> None:
     sys.excepthook = excepthook
 
 
-def _sign_off(recording: Recording, viewer: Viewer | None, pid: int, log_is_file: bool) -> None:
+def _start_viewer(log: Path) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that it outlives a signal to the job and mends the terminal."""
+    command = [sys.executable, "-m", "streamprof.recording.viewer", str(log), str(os.getpid())]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
+
+
+def _sign_off(session: Session, viewer: subprocess.Popen[bytes] | None, pid: int) -> None:
     if os.getpid() != pid:
         return
     with suppress(OSError, ValueError, AttributeError):  # the script may have closed the streams
         sys.stdout.flush()
     if viewer is not None:
-        viewer.close()
-    if "torch" not in sys.modules:
-        warn("the program never imported torch, so the log holds no tensors")
-    rank = recording._rank
-    if log_is_file and (rank is None or rank.number == 0):
-        log = recording.path
-        if rank and rank.world_size > 1:
-            command = ["ranks", str(log.parent)]
-        else:
-            command = ["diagnose", str(log)]
-        with suppress(OSError, ValueError, AttributeError):
-            tell(f"streamprof: wrote {log}", f"Next: {shlex.join(['streamprof', *command])}")
+        with suppress(subprocess.TimeoutExpired):
+            viewer.wait(_VIEWER_SECONDS if session.is_whole else 0)
+        viewer.terminate()
+        viewer.wait()
+    if not session.is_whole:
+        return
+    if not session.saw_tensors:
+        warn("no tensor was recorded; only this process's main thread is, not its children")
+    rank = session.rank
+    if rank is None or rank.world_size == 1:
+        command = ["diagnose", str(session.path)]
+    else:
+        command = ["ranks", str(session.path.parent)]
+    lines = [f"streamprof: wrote {session.path}"]
+    if rank is None or rank.number == 0:
+        lines.append(f"Next: {shlex.join(['streamprof', *command])}")
+    with suppress(OSError, ValueError, AttributeError):
+        tell(*lines)
 
 
 def main() -> None:
     plan, arguments = Plan(**json.loads(sys.argv[1])), sys.argv[2:]
     window = range(plan.first_step, plan.stop_step)
     name = plan.target if plan.is_module else os.path.basename(os.path.abspath(plan.target))
-    recording = Recording(plan.log, plan.hparams, window, name, plan.force)
+    session = Session(plan.log, plan.hparams, window, name, plan.force)
     try:
-        recording._open_log()
+        session.open_log()
     except StreamprofError as error:
         tell(f"streamprof: error: {str(error).replace('force=True', '--force')}")
         sys.exit(1)
-    log_is_file = recording._journal is not None and recording.path.is_file()
-    shown = plan.live and log_is_file and (recording._rank is None or recording._rank.number == 0)
-    viewer = Viewer(recording.path) if shown else None
-    atexit.register(_sign_off, recording, viewer, os.getpid(), log_is_file)
+    rank = session.rank
+    shown = plan.live and session.path.is_file() and (rank is None or rank.number == 0)
+    viewer = _start_viewer(session.path) if shown else None
+    atexit.register(_sign_off, session, viewer, os.getpid())
     if "torch" in sys.modules:
-        recording._attach()
+        session.attach()
     else:
-        sys.meta_path.insert(0, _AfterImport("torch", recording._attach))
+        sys.meta_path.insert(0, _AfterImport("torch", session.attach))
     try:
         _execute(plan, arguments)
     except BaseException as error:
-        recording.stop(error)
+        session.stop(error)
         _hide_us_from_the_report()
         raise
-    recording.stop()
+    session.stop()
 
 
 if __name__ == "__main__":

@@ -6,26 +6,18 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from time import perf_counter_ns
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import DisableTorchFunction, DispatchKey
-from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
+from streamprof.recording.same_bits import SENSITIVE_BACKWARD, BackwardShield
 from streamprof.recording.tracer import Tracer
-
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+from streamprof.recording.uncompiled import never_compiled
 
 _MODE_KEYS = (DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
 _BOOKKEEPING = ("profiler", "prim")  # namespaces whose operators touch no memory
-
-
-def never_compiled(function: FunctionT) -> FunctionT:
-    """Keeps `torch.compile` out of a function and its callees, at no cost for each call."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 class _Kind(NamedTuple):
@@ -34,16 +26,18 @@ class _Kind(NamedTuple):
     is_view: bool
     is_native: bool  # it runs none of the program's code
     is_ignored: bool
+    needs_shield: bool
 
 
 @lru_cache(maxsize=4096)
 def _kind_of(operator: Any) -> _Kind:
     if type(operator) is not torch._ops.OpOverload:  # such as `torch.cond`
-        return _Kind(operator.name(), operator, False, False, False)
+        return _Kind(operator.name(), operator, False, False, False, False)
     namespace = operator.namespace
     native = namespace == "aten"
     is_view = native and operator.is_view
-    return _Kind(operator._schema.name, operator._op, is_view, native, namespace in _BOOKKEEPING)
+    ignored, sensitive = namespace in _BOOKKEEPING, operator.name() in SENSITIVE_BACKWARD
+    return _Kind(operator._schema.name, operator._op, is_view, native, ignored, sensitive)
 
 
 class RecordingMode(TorchDispatchMode):
@@ -56,6 +50,7 @@ class RecordingMode(TorchDispatchMode):
         self.tracer: Tracer | None = None
         self._lock = lock
         self._give_up = give_up
+        self._shield = BackwardShield()
         self._thread: int | None = None  # on whose stack of modes this one is
         self._pushed_in_inference_mode = False
 
@@ -109,13 +104,15 @@ class RecordingMode(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, run, is_view, is_native, is_ignored = _kind_of(func)
+        name, run, is_view, is_native, is_ignored, needs_shield = _kind_of(func)
         kwargs = kwargs or {}
         tracer, call = self.tracer, None
         try:
             if is_native and not types:
                 # The program's `__torch_function__` has seen this call, and must not see it twice.
                 with DisableTorchFunction():
+                    if self._shield.waiting:
+                        self._shield.hook()
                     if tracer and not is_view:
                         call = self.observe(tracer.before, args, kwargs)
                     began = perf_counter_ns()
@@ -124,6 +121,8 @@ class RecordingMode(TorchDispatchMode):
                         self.observe(tracer.after, call, name, result, perf_counter_ns() - began)
                     elif tracer:
                         self.observe(tracer.after_view, name, args, result)
+                if needs_shield:
+                    self._shield.expect(result)
                 return result
             if tracer is None or is_ignored:
                 return run(*args, **kwargs)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module, ModuleDict, ModuleList
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -16,6 +18,9 @@ from streamprof.recording.journal import ScopePath
 from streamprof.recording.storages import OLDER, Origin, Storages
 
 MAX_SEARCHES = 8  # each one goes through all of the program's objects
+
+_PARALLEL = (DataParallel, DistributedDataParallel)
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 class _Place(NamedTuple):
@@ -50,7 +55,8 @@ class Models:
         children = {id(child) for module in modules for child in module._modules.values()}
         for module in modules:
             if id(module) not in children and self._place(module) is None:
-                self._adopt(module, origin)
+                for member, path, prefix in _walk(module, type(module).__name__, False):
+                    self._label_members(member, path, prefix, origin)
         for optimizer in found:
             if isinstance(optimizer, Optimizer) and hasattr(optimizer, "param_groups"):
                 self.label_optimizer(optimizer, origin)
@@ -62,9 +68,11 @@ class Models:
             if next(module.parameters(), None) is None and not module._modules:
                 return (*caller, type(module).__name__)  # a loss, or one made on the spot
             self._adopt(self._root_of(module), origin)
-            place = self._places[id(module)]
+            place = self._place(module)
+            if place is None:
+                return caller
         elif module._parameters:  # `to` and lazy modules replace storages
-            self._label_members(module, place, origin)
+            self._label_members(module, place.path, place.prefix, origin)
         return place.path
 
     def label_gradient(self, parameter: Tensor, gradient: Tensor | None, origin: Origin) -> None:
@@ -108,52 +116,68 @@ class Models:
             module = parents.pop(id(module))
         return module
 
-    def _adopt(self, model: Module, origin: Origin) -> None:
+    def _adopt(self, root: Module, origin: Origin) -> None:
         if len(self._places) > self._sweep_at:
             self._places = {key: p for key, p in self._places.items() if p.module() is not None}
             self._sweep_at = 1024 + 2 * len(self._places)
-        title = type(model).__name__
-        names = [*model._modules, *model._parameters]
-        if self._claim(names, model):
-            prefix = ""
-        else:  # a second model with the same names, such as a teacher or a discriminator
-            number = 1
-            while not self._claim([f"{title}#{number}"], model):
-                number += 1
-            title = title if number == 1 and title not in self._owners else f"{title}_{number + 1}"
-            prefix = f"{title}."
-        self._claim([title], model)
-        pending: list[tuple[Module, ScopePath, str]] = [(model, (title,), prefix)]
-        seen = set()
-        while pending:
-            module, path, dotted = pending.pop()
-            if id(module) in seen:
-                continue
-            seen.add(id(module))
-            place = self._places[id(module)] = _Place(weakref.ref(module), path, dotted)
-            self._label_members(module, place, origin)
-            for name, child in reversed(list(module._modules.items())):
-                if not _is_built(child):
-                    continue
-                if name.isdecimal() or isinstance(module, ModuleList | ModuleDict):
-                    below = (*path[:-1], f"{path[-1]}.{name}")
-                else:
-                    below = (name,) if module is model and not prefix else (*path, name)
-                pending.append((child, below, f"{dotted}{name}."))
+        model = _unwrapped(root)
+        kind = type(model).__name__
+        titles = (kind if number == 1 else f"{kind}_{number}" for number in itertools.count(1))
+        title = next(title for title in titles if self._claim([title], model))
+        # A second model with the same parts, such as a teacher, has its title before its paths.
+        titled = title != kind or not self._claim(model._modules, model)
+        for module, path, prefix in _walk(root, title, titled):
+            self._places[id(module)] = _Place(weakref.ref(module), path, prefix)
+            self._label_members(module, path, prefix, origin)
 
     def _claim(self, names: Iterable[str], model: Module) -> bool:
+        names = [name for name in names if not name.isdecimal()]
         if any(self._owners.get(name, model) is not model for name in names):
             return False
         self._owners.update(dict.fromkeys(names, model))
         return True
 
-    def _label_members(self, module: Module, place: _Place, origin: Origin) -> None:
+    def _label_members(self, module: Module, path: ScopePath, prefix: str, origin: Origin) -> None:
         for category, members in (("parameter", module._parameters), ("buffer", module._buffers)):
             for name, tensor in members.items():
                 if tensor is not None and _has_data(tensor):
-                    label = place.prefix + name
-                    for tracked in self._storages.label(tensor, label, category, origin):
-                        tracked.module = place.path
+                    for tracked in self._storages.label(tensor, prefix + name, category, origin):
+                        tracked.module = path
+
+
+def _walk(root: Module, title: str, titled: bool) -> Iterator[tuple[Module, ScopePath, str]]:
+    """Each module, with its path and the prefix of its parameters' names."""
+    pending: list[tuple[Module, ScopePath, str]] = [(root, (title,), "")]
+    seen = set()
+    while pending:
+        module, path, prefix = pending.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield module, path, prefix
+        for name, child in reversed(list(module._modules.items())):
+            if child is None or not _is_built(child):
+                continue
+            if _is_wrapped(module, name):
+                pending.append((child, path, prefix))
+                continue
+            if name.isdecimal() or isinstance(module, ModuleList | ModuleDict):
+                below = (*path[:-1], f"{path[-1]}.{name}")
+            else:
+                below = (*path, name) if prefix or titled else (name,)
+            pending.append((child, below, f"{prefix}{name}."))
+
+
+def _is_wrapped(parent: Module, name: str) -> bool:
+    """Wrappers stay out of paths, so that a run with one compares with a run without."""
+    return name in _WRAPPED or (name == "module" and isinstance(parent, _PARALLEL))
+
+
+def _unwrapped(module: Module) -> Module:
+    for name, child in module._modules.items():
+        if child is not None and _is_wrapped(module, name):
+            return _unwrapped(child)
+    return module
 
 
 def _instances(*kinds: type) -> list[Any]:

@@ -20,9 +20,11 @@ from torch.optim.optimizer import (
 from streamprof.events import Anomaly, Note
 from streamprof.recording.journal import Journal
 from streamprof.recording.log_file import warn
-from streamprof.recording.mode import RecordingMode, never_compiled
+from streamprof.recording.mode import RecordingMode
+from streamprof.recording.same_bits import shield_forward
 from streamprof.recording.steps import StepCounter
 from streamprof.recording.tracer import Tracer, UserScope, thread_id, within
+from streamprof.recording.uncompiled import never_compiled
 
 IDLE_FLUSH_SECONDS = 0.1
 
@@ -41,6 +43,7 @@ class Recorder:
         self._undo = ExitStack()
         self.steps = StepCounter()
         self.opened = False
+        self.found_nothing = False
 
     def start(self) -> None:
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
@@ -90,16 +93,14 @@ class Recorder:
 
     @never_compiled
     def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+        _leave_the_graph()
         if not self.steps.begun:
             self._observe(Tracer.begin_step)
             self.steps.begun = True
 
     @never_compiled
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+        _leave_the_graph()
         self._observe(lambda tracer: tracer.models.label_optimizer(optimizer, tracer.unseen()))
         self._enter(self._scopes.get(thread_id()))
         self.steps.optimizer_stepped(optimizer)
@@ -124,6 +125,7 @@ class Recorder:
         self._observe(lambda tracer: tracer.models.count_older_tensors())
         self._mode.switch_on()
         self._watch_resizes()
+        self._undo.callback(shield_forward())
         threading.Thread(target=self._flush_when_idle, name="streamprof", daemon=True).start()
 
     def _finish(self) -> None:
@@ -133,6 +135,7 @@ class Recorder:
         self._mode.switch_off()
 
     def _wind_up(self, tracer: Tracer) -> None:
+        self.found_nothing = tracer.storages.last_id == 0
         tracer.report_reserved()
         self._journal.close_scopes()
         self._mode.tracer = None
@@ -180,3 +183,9 @@ class Recorder:
             self._journal.discard()
             self._journal.add(Anomaly("recording_stopped", text, incomplete=True))
             self._journal.flush()
+
+
+def _leave_the_graph() -> None:
+    """Makes an optimizer's hooks run eagerly. A compiled `step` has a break at each end anyway."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break()

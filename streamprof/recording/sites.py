@@ -117,7 +117,7 @@ class Sites:
     def _module_call(self, frame: FrameType) -> Site:
         """Worked out once for each call, and kept in its frame, so that it ends with the call.
 
-        Reading `f_locals` pins a frame's variables. These, the call's arguments, live as long anyway.
+        Reading `f_locals` pins the variables. These are the arguments, which live as long anyway.
         """
         variables = frame.f_locals
         call: Site | None = variables.get(self._memo)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -64,7 +63,7 @@ class Storages:
         self._journal = journal
         self._found_device = found_device
         self._live: dict[int, Tracked] = {}
-        self._ids = itertools.count(1)
+        self.last_id = 0
         self._device_names: dict[torch.device, str] = {}
         # A storage's death only appends here. Python code in a finalizer would swallow Ctrl-C.
         self._dead: deque[Tracked] = deque()
@@ -140,7 +139,8 @@ class Storages:
             tracked.key, tracked.name, tracked.module = storage._cdata, "", ()
         elif tracked.size:
             self._journal.add(TensorRelease(UNSTAMPED, tracked.id))
-        tracked.id, tracked.size = next(self._ids), size
+        self.last_id += 1
+        tracked.id, tracked.size = self.last_id, size
         if not tracked.name:
             tracked.category = origin.category
         if size:
@@ -176,7 +176,7 @@ def _layout(tensor: Tensor | None, size: int) -> tuple[str | None, tuple[int, ..
         return None, None
     width = tensor.element_size()
     covers = tensor.numel() * width == size and not tensor.is_nested
-    return DTYPE_NAMES.get(tensor.dtype), tensor.shape if covers else (size // width,)
+    return DTYPE_NAMES.get(tensor.dtype), tensor.size() if covers else (size // width,)
 
 
 def _dense_parts(tensor: Any, depth: int = 0) -> Iterator[Tensor]:

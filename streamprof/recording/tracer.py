@@ -269,4 +269,4 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
         return ()
     if type(tensor) in PLAIN_TYPES:
         return tensor.shape
-    return tuple(extent if isinstance(extent, int) else 0 for extent in tensor.shape)
+    return tuple(extent if isinstance(extent, int) else 0 for extent in tensor.size())

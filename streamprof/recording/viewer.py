@@ -1,15 +1,44 @@
 """The process that shows a log while `streamprof run --live` writes it."""
 
-import subprocess
+import os
 import sys
-from pathlib import Path
+
+from streamprof.collector import Collector
+from streamprof.follow import Follower
+from streamprof.recording.footer import Footer
+from streamprof.render.live_view import LiveView
+from streamprof.render.summary import summary_lines
+from streamprof.render.terminal import tell
+from streamprof.tail import run_tail
+
+REFRESH_SECONDS = 1.0
 
 
-class Viewer:
-    def __init__(self, log: Path) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "streamprof", "tail", log], stdout=2
+class _ParentsLog(Follower):
+    """Also ends when the program has died without ending its session."""
+
+    parent = 0
+
+    def poll(self) -> bool:
+        if os.getppid() != self.parent:
+            self.stop()
+        return super().poll()
+
+
+def show_until_the_end(log: str, parent: int) -> None:
+    footer = Footer() if Footer.fits() else None
+    view = LiveView(footer, to_stderr=True)
+    follower = _ParentsLog(log, Collector, view.notify)
+    follower.parent = parent
+    try:
+        run_tail(
+            follower, lambda: view.update(follower.snapshot()), lambda: None, REFRESH_SECONDS, None
         )
+    finally:
+        if footer is not None:
+            footer.remove()
+    tell(*summary_lines(follower.snapshot(), rows=0))
 
-    def close(self) -> None:
-        self._process.wait()
+
+if __name__ == "__main__":
+    show_until_the_end(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,94 @@
+"""The recorder's cost for each training step, log writing included, and its own memory.
+
+Each figure is CPU time on one thread against unobserved steps, taken in turn in one process.
+"""
+
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from harness import Benchmark, python, run
+from torch import nn
+
+import streamprof
+
+# Milliseconds that a step should take, with the width and the sequence length that give it.
+SIZES = {5: (32, 16), 25: (128, 48), 200: (384, 96)}
+
+MANY_STEPS = """
+import os, resource, sys, torch, streamprof
+torch.set_num_threads(1)
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+with streamprof.record(os.devnull):
+    for step in range(10_001):
+        optimizer.zero_grad()
+        with streamprof.scope(f"batch {step}"):
+            model(torch.ones(1 + step % 100, 8)).square().mean().backward()
+        optimizer.step()
+        if step in (1000, 10_000):
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+def transformer_step(width, length):
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    model = nn.Sequential(
+        nn.Embedding(256, width), nn.TransformerEncoder(layer, 2), nn.Linear(width, 256)
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.randint(256, (4, length))
+
+    def step():
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+        optimizer.step()
+
+    return step
+
+
+def seconds(step, count):
+    began = time.process_time()
+    for _ in range(count):
+        step()
+    return time.process_time() - began
+
+
+def recorded(step, count, work: Path):
+    with streamprof.record(work / "recorder.jsonl", force=True):
+        step()  # the first one searches the program's objects for its model
+        return seconds(step, count)
+
+
+def profiled(step, count, work: Path):
+    options = {"profile_memory": True, "record_shapes": True, "with_stack": True}
+    with torch.profiler.profile(**options) as profile:
+        began = time.process_time()
+        seconds(step, count)
+    profile.export_chrome_trace(str(work / "recorder-profile.json"))
+    return time.process_time() - began
+
+
+def main():
+    benchmark = Benchmark(__doc__)
+    torch.set_num_threads(1)
+    for nominal, size in SIZES.items():
+        step, count = transformer_step(*size), max(3, 150 // nominal)
+        seconds(step, 3)
+        plain, ours, theirs = [], [], []
+        for _ in range(benchmark.rounds):
+            plain.append(seconds(step, count))
+            ours.append(recorded(step, count, benchmark.work) / plain[-1])
+            theirs.append(profiled(step, count, benchmark.work) / plain[-1])
+        milliseconds = 1000 * statistics.median(plain) / count
+        ratio, profilers = statistics.median(ours), statistics.median(theirs)
+        what = f"recording a step of {milliseconds:.0f} ms (torch.profiler: {profilers:.2f}x)"
+        benchmark.at_most(what, ratio, 1.15 if nominal == 200 else round(profilers, 2), "x")
+    early, late = map(int, run(python(MANY_STEPS)).output.split())
+    benchmark.at_most("memory after 10,000 steps / after 1,000", late / early, 1.01, "x")
+    benchmark.finish()
+
+
+if __name__ == "__main__":
+    main()

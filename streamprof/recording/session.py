@@ -1,0 +1,129 @@
+"""One recording's log, from its header to its `session_end`. Only `attach` imports torch."""
+
+from __future__ import annotations
+
+import atexit
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from streamprof.errors import OutputError, StreamprofError, missing_extra
+from streamprof.events import Anomaly, Header, Note
+from streamprof.recording.journal import Journal
+from streamprof.recording.log_file import LogExistsError, LogFile, warn
+from streamprof.recording.ranks import current_rank, log_path
+from streamprof.recording.writer import encode_lines, session_end, session_start, status_after
+from streamprof.version import GENERATOR, LOG_VERSION
+
+if TYPE_CHECKING:
+    from streamprof.recording.recorder import Recorder
+
+MEASURE = "tensor bytes, without workspace or allocator rounding"
+
+recorders: list[Recorder] = []  # those that are running
+
+
+class Session:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        hparams: Mapping[str, Any] | None,
+        window: range,
+        name: str | None,
+        force: bool,
+    ) -> None:
+        self.rank = current_rank()
+        self.path = log_path(path, self.rank)
+        self.is_whole = False  # the log has ended, and every write went through
+        self.saw_tensors = False
+        self._hparams = hparams
+        self._window = window
+        self._name = name
+        self._force = force
+        self._journal: Journal | None = None
+        self._recorder: Recorder | None = None
+        self._pid = os.getpid()
+
+    def open_log(self) -> None:
+        if self._journal is not None:
+            raise StreamprofError("this recording has started already")
+        if importlib.util.find_spec("torch") is None:
+            raise missing_extra("recording", "torch")
+        self._unwritten_start = [session_start(self._hparams)]
+        try:
+            file = LogFile(self.path, self._force)
+        except LogExistsError:
+            raise
+        except OutputError as error:
+            warn(f"{error}; the program goes on without a log")
+            return
+        rank, world_size = self.rank or (None, None)
+        header = Header(LOG_VERSION, self._name, rank, "ns", world_size, None, MEASURE, GENERATOR)
+        self._journal = journal = Journal(file)
+        self._pid = os.getpid()
+        journal.add(header)
+        journal.flush()
+        if self._window.start == 0:
+            self._write_start(journal)
+        atexit.register(self._stop_at_exit)
+
+    def attach(self) -> None:
+        journal = self._journal
+        if journal is None or not journal.file.is_open:
+            return
+        try:
+            from streamprof.recording.recorder import Recorder
+
+            recorder = Recorder(journal, self._window, lambda: self._write_start(journal))
+        except (ImportError, AttributeError) as error:
+            text = f"this version of PyTorch cannot be recorded ({error}); upgrade torch"
+            warn(text)
+            journal.add(Anomaly("recording_stopped", text, incomplete=True))
+            return
+        self._recorder = recorder
+        recorders.append(recorder)
+        recorder.start()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        journal, recorder = self._journal, self._recorder
+        self._journal = self._recorder = None
+        atexit.unregister(self._stop_at_exit)
+        if journal is None or self._pid != os.getpid():
+            return
+        if recorder is not None:
+            recorders.remove(recorder)
+            recorder.stop(error)
+            self.saw_tensors = not recorder.found_nothing
+        self._write_start(journal)
+        if recorder is not None and not recorder.opened:
+            text = f"the program ended before step {self._window.start}, so nothing was recorded"
+            warn(text)
+            journal.add(Note(f"{text.capitalize()}."))
+        journal.flush()
+        end = session_end(status_after(error))
+        if recorder is not None and recorder.steps.number >= self._window.stop:
+            end.t = journal.last_t  # or the hours after the window would squeeze its picture
+        journal.file.write(encode_lines([end]))
+        journal.file.close()
+        self.is_whole = not journal.file.failed
+
+    def _write_start(self, journal: Journal) -> None:
+        """Waits for the window, so that the log's time begins with it."""
+        while self._unwritten_start:
+            journal.add(self._unwritten_start.pop())
+        journal.flush()
+
+    def _stop_at_exit(self) -> None:
+        interactive = hasattr(sys, "ps1")  # there, the last exception ended nothing
+        self.stop(None if interactive else getattr(sys, "last_value", None))
+
+
+def _abandon_all() -> None:
+    while recorders:
+        recorders.pop().abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_all)
