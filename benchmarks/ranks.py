@@ -37,10 +37,10 @@ def check(output: bytes, log: Path, ranks: int) -> None:
 def main() -> None:
     benchmark = Benchmark(__doc__)
     log = benchmark.synthetic_log(2_000_000)
-    command = ranks_command(job_of(log, 8))
+    command = ranks_command(job_of(log, 4))
     one, two = in_turn([python(ON_CORES, cores, *command) for cores in "12"], benchmark.rounds)
-    check(two.output, log, 8)
-    print(f"8 ranks: {one.seconds:.1f} s on one core, {two.seconds:.1f} s on two", end="; ")
+    check(two.output, log, 4)
+    print(f"4 ranks: {one.seconds:.1f} s on one core, {two.seconds:.1f} s on two", end="; ")
     print(f"CPU time {one.cpu_seconds:.1f} s and {two.cpu_seconds:.1f} s")
     benchmark.at_least("two cores against one", one.seconds / two.seconds, 1.7, "x")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from streamprof.errors import InputError
 from streamprof.readers import AnyPath
-from streamprof.readers.source import STDIN, unreadable
+from streamprof.readers.source import STDIN, display_name, unreadable
 
 _RESULT_NAME = re.compile(r"(?:latest|snapshot-\d{6,})\.json|.*\.svg")
 _RESULT_SIGN = re.compile(rb'(?:"generator":"|<!-- )streamprof ')
@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 
     def name(self, path: Path) -> str:
         """The path below the root."""
-        return os.fsencode(path.relative_to(self.root).as_posix()).decode(errors="replace")
+        return display_name(path.relative_to(self.root).as_posix())
 
     def short_names(self) -> dict[Path, str]:
         """Each trace's name, without its suffixes unless they are what tells it from another."""

@@ -1,5 +1,7 @@
 """Gathers the sessions of a sweep from traces and from TensorBoard's event files."""
 
+import re
+
 from streamprof.analysis.runs import Runs, run_of_logged, run_of_trace
 from streamprof.errors import InputError
 from streamprof.handlers.anomalies import Anomalies
@@ -7,6 +9,10 @@ from streamprof.inputs import Inputs, natural_order
 from streamprof.parallel import FilesDone, replay_all
 from streamprof.snapshot import Snapshot
 from streamprof.tensorboard.logdir import LogDir
+from streamprof.text import shorten
+from streamprof.units import plural
+
+_TRACE_NAME = re.compile(r"(?:\.(?:jsonl|ndjson|pickle|pb|gz|zst)|(?:trace|profile)[^/]*\.json)$")
 
 
 def read_runs(
@@ -25,8 +31,14 @@ def read_runs(
     digests, unreadable = replay_all(
         inputs, device=device, jobs=jobs, scheduler=scheduler, progress=progress
     )
+    # A sweep's folder also holds checkpoints, settings and output, and nothing is lost with them.
+    others = [file.file for file in unreadable if not _TRACE_NAME.search(file.file)]
     for file in unreadable:
-        result.skip(file)
+        if _TRACE_NAME.search(file.file) or not (digests or result.sessions):
+            result.skip(file)
+    if others:
+        listed = shorten(", ".join(others), 200)
+        result.notes.append(f"Passed over {plural(len(others), 'other file')}: {listed}")
     for path, name in inputs.short_names().items():
         if path in digests and digests[path].fingerprint not in exported:
             name = inputs.name(path) if name in taken else name

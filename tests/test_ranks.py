@@ -69,6 +69,7 @@ def test_a_pool_a_glob_and_a_list_of_files_give_one_answer(job):
         ("node0/local_rank0.json node0/local_rank1.json node1/local_rank0.json", [None] * 3),
         ("resnet50.json", [None]),
         ("trace_3.json", [3]),
+        ("fsdp_rank3.json", [3]),
     ],
 )
 def test_a_rank_is_read_from_a_files_name(names, expected):

@@ -95,10 +95,13 @@ def test_a_scheduler_without_workers_is_not_waited_on_for_ever(cluster, job, mon
     assert "dask worker" in cli("ranks", job, "--scheduler", cluster.address).error
 
 
-def test_an_unreachable_scheduler_is_one_line(distributed, job):
-    with socket.create_server(("127.0.0.1", 0)) as closed:
-        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
-    line = cli_process("ranks", job, "--scheduler", address).error
+@pytest.mark.parametrize("port", ["closed", "silent"])
+def test_an_unreachable_scheduler_is_one_line(distributed, job, port):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        if port == "closed":
+            server.close()
+        line = cli_process("ranks", job, "--scheduler", address).error
     assert f"cannot reach a Dask scheduler at {address}" in line
 
 

@@ -231,6 +231,14 @@ def test_a_log_and_its_own_export_count_once(sweep):
     assert names(runs(sweep)) == ["board/b2", "board/b4", "board/b16"]
 
 
+def test_a_broken_trace_is_an_anomaly_and_a_settings_file_is_not(sweep):
+    (sweep / "hparams.yaml").write_text("batch: 2\n")
+    (sweep / "b32.jsonl").write_bytes(b"\x01\x02")
+    result = runs(sweep)
+    assert [file["file"] for file in result["unreadable"]] == ["b32.jsonl"]
+    assert result["notes"] == ["Passed over 1 other file: hparams.yaml"]
+
+
 def test_a_folder_without_sessions_is_one_line(tmp_path):
     assert "holds no trace" in cli("runs", tmp_path).error
     (tmp_path / "events.out.tfevents.1.host").write_bytes(framed(messages.version_event(1)))

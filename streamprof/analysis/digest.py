@@ -15,6 +15,7 @@ from streamprof.errors import InputError, StreamprofError
 from streamprof.events.base import INT64_MAX
 from streamprof.inputs import Inputs
 from streamprof.pipeline import analyse
+from streamprof.readers.source import display_name
 from streamprof.snapshot import Device, Session, Snapshot
 from streamprof.snapshot.history import Timeline
 from streamprof.snapshot.holdings import Peak
@@ -79,7 +80,7 @@ class Unreadable(Struct):
 def unreadable_file(inputs: Inputs, path: Path, error: str) -> Unreadable:
     """The error always names the file, and by its path below the inputs' root."""
     name = inputs.name(path)
-    whole = os.fsencode(path).decode(errors="replace")
+    whole = display_name(path)
     return Unreadable(name, error.replace(whole, name) if whole in error else f"{name}: {error}")
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from streamprof.inputs import stem
 
-# The surest first. A local rank repeats on every node, so it counts only as any number does.
+# The surest first. A local rank repeats on every node, so it counts only if it is unique.
 _LABELS = (
     re.compile(r"(?<!local[-_])(?<!local)(?<!node[-_])(?<![dtp]p[-_])rank[-_=. ]?(\d{1,9})", re.I),
-    re.compile(r"(?<![a-z])(?:worker|process|proc|task|replica|r)[-_=. ]?(\d{1,5})(?!\d)", re.I),
+    re.compile(r"(?<![a-z])(?:rank|worker|proc(?:ess)?|replica|r)[-_=. ]?(\d{1,5})(?!\d)", re.I),
 )
 _NUMBER = re.compile(r"\d+")
 _MAX_DIGITS = 5  # longer numbers are times and process ids

@@ -126,6 +126,11 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def _can_be_fitted(value: Any) -> bool:
+    """Beyond these bounds, a coefficient could overflow."""
+    return is_number(value) and (value == 0 or 1e-50 < abs(value) < 1e50)
+
+
 def _values(runs: Sequence[Run], key: str) -> set[Any]:
     return {run.hparams[key] for run in runs if key in run.hparams}
 
@@ -150,7 +155,7 @@ def add_fits(result: Runs, hparam: str | None, capacity: int | None) -> None:
                 )
             return
         (hparam,) = numeric
-    runs = [run for run in runs if is_number(run.hparams.get(hparam))]
+    runs = [run for run in runs if _can_be_fitted(run.hparams.get(hparam))]
     others = [key for key in varying(runs) if key != hparam]
     # What differs in every session is a label or a seed, and would leave nothing to compare.
     labels = [key for key in others if len(_values(runs, key)) == len(runs) > 2]

@@ -15,7 +15,7 @@ from streamprof.collector import Collector
 from streamprof.errors import InputError
 from streamprof.inputs import find_inputs, is_pattern
 from streamprof.pipeline import analyse
-from streamprof.readers.source import Progress, ReadOptions
+from streamprof.readers.source import Progress, ReadOptions, display_name
 from streamprof.tensorboard.folder import LogFolder
 from streamprof.tensorboard.writer import SessionWriter, session_name
 
@@ -36,7 +36,7 @@ def export_tensorboard(
     progress_bar: ProgressBar = lambda name: nullcontext(),
 ) -> Exported:
     """In a folder, a file that cannot be read is reported and the others are still written."""
-    result = Exported(output=os.fsencode(output).decode(errors="replace"))
+    result = Exported(output=display_name(output))
     folder = LogFolder(output, experiment)
 
     def export(file: str, name: str, label: str) -> None:

@@ -1,6 +1,7 @@
 """Runs a task for each file on a `dask.distributed` cluster."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -52,15 +53,28 @@ def _quiet_dask() -> Iterator[None]:
 
 
 def _connect(distributed: Any, address: str) -> Any:
-    try:
-        if not address.strip():  # Dask would start a cluster of its own
-            raise ValueError("the address is empty")
-        return distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-    except Exception as error:  # a bad address fails in many ways, by its scheme
+    """Dask's timeout leaves out the handshake, so a port that stays silent would hang it."""
+    outcome: list[Any] = []
+
+    def connect() -> None:
+        try:
+            if not address.strip():  # Dask would start a cluster of its own
+                raise ValueError("the address is empty")
+            client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            outcome.append(client)
+        except Exception as error:  # a bad address fails in many ways, by its scheme
+            outcome.append(error)
+
+    thread = threading.Thread(target=connect, daemon=True)
+    thread.start()
+    thread.join(2 * CONNECT_SECONDS)
+    answer = outcome[0] if outcome else TimeoutError("it does not answer as one")
+    if isinstance(answer, Exception):
         raise StreamprofError(
-            f"cannot reach a Dask scheduler at {address} ({_first_line(error)}); "
+            f"cannot reach a Dask scheduler at {address} ({_first_line(answer)}); "
             "check the address, or start one with: dask scheduler"
-        ) from error
+        ) from answer
+    return answer
 
 
 def _first_line(error: BaseException) -> str:

@@ -17,6 +17,7 @@ from typing import Any
 from streamprof.files import write_atomically, writing
 from streamprof.handlers.anomalies import Anomalies
 from streamprof.inputs import files_below, is_event_file
+from streamprof.readers.source import display_name
 from streamprof.tensorboard import messages
 from streamprof.tensorboard.logdir import LogDir, MetricName
 from streamprof.tensorboard.records import framed
@@ -97,14 +98,14 @@ class LogFolder:
         declared = LogDir(self.path, foreign, Anomalies(), _HEAD_RECORDS).declared_metrics()
         if declared is not None and MetricName("", f"{PREFIX}peak_mib") not in declared:
             return [
-                f"Another writer's experiment record in {self.path} does not declare "
+                "The folder's own experiment record does not declare "
                 f"{PREFIX}peak_mib, so TensorBoard shows memory under Scalars but not HParams. "
                 "Declare it there, or export to another folder."
             ]
-        if declared is None and self._experiment is None:
+        if others and declared is None and self._experiment is None:
             return [
-                f"No experiment record was written, as it would hide the metrics in {others}. "
-                "TensorBoard infers one."
+                "No experiment record was written, as it would hide the metrics in "
+                f"{display_name(others)}. TensorBoard infers one."
             ]
         return []
 

@@ -12,6 +12,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from streamprof.handlers.anomalies import Anomalies
+from streamprof.readers.source import display_name
 from streamprof.snapshot import Session
 from streamprof.tensorboard import messages
 from streamprof.tensorboard.records import read_records
@@ -58,13 +59,14 @@ class LogDir:
         self._anomalies = anomalies
         self._runs: dict[str, Run] = {}
         for path in sorted(files):
-            run = self._runs.setdefault(path.parent.relative_to(root).as_posix(), Run())
+            name = messages.encodable(path.parent.relative_to(root).as_posix())
+            run = self._runs.setdefault(name, Run())
             try:
                 for event in islice(read_records(path, anomalies), limit):
                     for value in event.summary.value:
                         self._take(run, value)
             except OSError as error:
-                text = f"cannot read {path}: {error.strerror or error}"
+                text = f"cannot read {display_name(path)}: {error.strerror or error}"
                 anomalies.repaired("unreadable_file", text, incomplete=True)
 
     def _take(self, run: Run, value: Any) -> None:

@@ -10,6 +10,7 @@ import google_crc32c
 from google.protobuf.message import DecodeError
 
 from streamprof.handlers.anomalies import Anomalies
+from streamprof.readers.source import display_name
 from streamprof.tensorboard.messages import Event
 
 MAX_RECORD_BYTES = 32 * 2**20  # larger ones are graphs or videos, never scalars
@@ -35,7 +36,7 @@ def read_records(path: Path, anomalies: Anomalies) -> Iterator[Any]:
     """The file's events. A damaged one is counted and passed over, if its length can be trusted."""
 
     def lost(name: str, how: str) -> None:
-        anomalies.repaired(name, f"{path} {how}", incomplete=True)
+        anomalies.repaired(name, f"{display_name(path)} {how}", incomplete=True)
 
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size

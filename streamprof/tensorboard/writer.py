@@ -13,7 +13,7 @@ from streamprof.collector import Collector
 from streamprof.events.base import INT64_MAX
 from streamprof.files import dump_json, writing
 from streamprof.inputs import stem
-from streamprof.readers.source import STDIN
+from streamprof.readers.source import STDIN, display_name
 from streamprof.snapshot import Session, Snapshot
 from streamprof.tensorboard import messages
 from streamprof.tensorboard.folder import LogFolder
@@ -25,8 +25,8 @@ _SPOOL_BYTES = 2**20
 
 
 def session_name(file: str) -> str:
-    name = "stdin" if file == STDIN else stem(Path(os.path.abspath(file)).name).lstrip(".")
-    return os.fsencode(name).decode(errors="replace") or "trace"
+    name = stem(Path(display_name(os.path.abspath(file))).name).lstrip(".")
+    return "stdin" if file == STDIN else name or "trace"
 
 
 class SessionWriter:
