@@ -23,7 +23,7 @@ _LIBRARIES = (
 )
 _TORCH_FOLDERS = r"_\w+|amp|autograd|cuda|distributed|fx|nn|optim|profiler"
 
-_PYTHON = re.compile(r"\.(?:py[cwx]?|ipynb)$|^<.*>$|^Cell In")
+_PYTHON = re.compile(r"\.(?:py[cwx]?|ipynb)$|^<.*>|^Cell In")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(?!.*/(?:site|dist)-packages/)(.*)")
 _FRAMEWORK = re.compile(rf"(?:{_FRAMEWORKS})/")
 _LIBRARY = re.compile(rf"(?:{_LIBRARIES})(?:/|\.py$)")
@@ -32,6 +32,7 @@ _PLUMBING = re.compile(
     rf"|/torch/(?:{_TORCH_FOLDERS})/|/torch/(?:_\w+|functional)\.py$"  # built from source
     r"|/lib(?:64)?/python\d[\d.]*t?/"
 )
+_STANDARD_MODULES = sys.stdlib_module_names - {"code", "profile", "trace"}  # users' names too
 _WINDOWS_LIBRARY = re.compile(r"^[A-Za-z]:/.*/[Ll]ib/([^/.]+)")
 
 _AUTOGRAD_NODE = re.compile(
@@ -55,7 +56,7 @@ def _origin_of_file(file: str) -> Origin:
         return "library"
     windows = _WINDOWS_LIBRARY.match(path)
     module = windows[1] if windows else path.partition("/")[0].removesuffix(".py")
-    if _FRAMEWORK.match(path) or _PLUMBING.search(path) or module in sys.stdlib_module_names:
+    if _FRAMEWORK.match(path) or _PLUMBING.search(path) or module in _STANDARD_MODULES:
         return "framework"
     return "user"
 

@@ -41,7 +41,6 @@ class _Failure(NamedTuple):
 class AllocatorHandler(Handler):
     def __init__(self, live: LiveState, index: LiveIndex, top: int) -> None:
         self._live = live
-        vars(live).setdefault("pending", {})  # WIRING
         self._index = index
         self._top = top
         self._reserved: dict[str, ReservedMemory] = {}
@@ -65,7 +64,7 @@ class AllocatorHandler(Handler):
         self._memory(event.device).give_back(event)
 
     def on_reserved(self, event: ReservedTotal) -> None:
-        self._memory(event.device).set_total(event.t, event.bytes)
+        self._memory(event.device).take_total(event)
 
     def on_release_complete(self, event: ReleaseComplete) -> None:
         self._live.pending.pop(event.id, None)

@@ -53,7 +53,7 @@ def _free_blocks(segment: Segment, tensors: list[Tensor]) -> Iterator[int]:
     keeps_remainder = event.segment_type == "large" and not event.expandable
     position, slack = segment.addr, 0
     for tensor in tensors:
-        address, block = tensor.address or 0, getattr(tensor.event, "block", None)  # WIRING
+        address, block = tensor.address or 0, tensor.event.block
         if address - position > slack:
             yield address - position
         size = -(-tensor.size // alignment) * alignment if block is None else block

@@ -2,7 +2,7 @@
 
 import heapq
 
-from streamprof.events import SegmentAlloc, SegmentFree
+from streamprof.events import ReservedTotal, SegmentAlloc, SegmentFree
 from streamprof.handlers.curve import Curve, int_array
 from streamprof.handlers.live import LiveState
 from streamprof.handlers.pools import Reservation, Segment
@@ -28,7 +28,7 @@ class ReservedMemory:
         self._ended: list[tuple[int, int, int, int, int]] = []  # a heap by area
         self._ended_count = 0
 
-        # What was reserved at the live peak is found again as the tensors are: see handlers/live.py.
+        # The segments at the live peak are those older than it, and those given back since.
         self._peak_serial = -1
         self._bytes_at_peak: int | None = None
         self._freed_since_peak: list[Segment] = []
@@ -42,7 +42,7 @@ class ReservedMemory:
                 "overlapping_segment", "a segment overlapped a reserved one, and replaced that part"
             )
         self._end(displaced, event.t)
-        self.set_total(event.t, self.segments.bytes)
+        self._set_total(event.t, self.segments.bytes)
 
     def give_back(self, event: SegmentFree) -> None:
         self._follow_live_peak()
@@ -53,10 +53,17 @@ class ReservedMemory:
             )
         self._end(removed, event.t)
         if removed:
-            self.set_total(event.t, self.segments.bytes)
+            self._set_total(event.t, self.segments.bytes)
 
-    def set_total(self, t: int, total: int) -> None:
+    def take_total(self, event: ReservedTotal) -> None:
         self._follow_live_peak()
+        last = self._device.peak_tensor
+        if last and last.event.t == event.t and last.serial == self._live.serial:
+            # A total may be stated just after the allocation that raised it.
+            self._bytes_at_peak = max(self._bytes_at_peak or 0, event.bytes)
+        self._set_total(event.t, event.bytes)
+
+    def _set_total(self, t: int, total: int) -> None:
         self.bytes = total
         if total > self._peak_bytes:
             self._peak_bytes, self._peak_t = total, t

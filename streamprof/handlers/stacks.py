@@ -44,6 +44,8 @@ class StackTable(Handler):
     def _shared(self, frame: Frame) -> Frame:
         if len(frame.name) > MAX_TEXT or len(frame.file) > MAX_TEXT:
             frame = Frame(shorten(frame.name, MAX_TEXT), shorten(frame.file, MAX_TEXT), frame.line)
+        if len(self._distinct) >= MAX_DISTINCT_FRAMES:
+            return self._distinct.get(frame, frame)
         return self._distinct.setdefault(frame, frame)
 
     def _give_up(self) -> None:

@@ -119,8 +119,7 @@ class Document:
             if name in counts
         ]
 
-    def fill(self, root: dict[Any, Any]) -> None:
-        cut_key = next(reversed(root)) if self.cut else None
+    def fill(self, root: dict[Any, Any], cut_key: str | None) -> None:
         self.segments_are_whole = "segments" in root and cut_key != "segments"
         self.count("missing_segments", "segments" not in root and not self.cut)
         for segment in _items(root.get("segments")):
@@ -199,30 +198,29 @@ def _unpickle(unpickler: Unpickler, name: str) -> Any:
         raise InputError(f"{name} is a damaged pickle: {error}; copy or write it again") from None
 
 
+def _load(document: Document, source: Source) -> None:
+    unpickler = Unpickler(source.blocks(), document.memo, document.rows)
+    root, cut_key = _unpickle(unpickler, source.name), unpickler.open_key
+    document.cut, document.fast_rows = unpickler.cut, unpickler.fast_path.hits
+    document.count("truncated", unpickler.cut)
+    document.count("trailing_data", unpickler.trailing)
+    first = root[0] if isinstance(root, list) and root else None
+    if root == [] or (isinstance(first, dict) and "total_size" in first):
+        root, cut_key = {"segments": root}, "segments" if unpickler.cut else None
+    lists = (root.get(key) for key in ("segments", "device_traces") if isinstance(root, dict))
+    known = any(isinstance(value, list | tuple) for value in lists)
+    if known:
+        document.fill(root, cut_key)
+    if document.cut and not document.devices:
+        raise InputError(f"{source.name} is cut before its first segment or entry; copy it again")
+    if not known:
+        raise InputError(f"{source.name} is a pickle, but no PyTorch memory snapshot; {_REMEDY}")
+    document.memo.forget_containers()
+
+
 @contextmanager
 def open_document(source: Source) -> Iterator[Document]:
     with scratch_file() as memo_file, scratch_file() as row_file:
         document = Document(Memo(memo_file), RowStore(row_file))
-        unpickler = Unpickler(source.blocks(), document.memo, document.rows)
-        root = _unpickle(unpickler, source.name)
-        document.cut, document.fast_rows = unpickler.cut, unpickler.fast_path.hits
-        document.count("truncated", unpickler.cut)
-        document.count("trailing_data", unpickler.trailing)
-        first = root[0] if isinstance(root, list) and root else None
-        if root == [] or (isinstance(first, dict) and "total_size" in first):
-            root = {"device_traces": [], "segments": root}
-        known = isinstance(root, dict) and any(
-            isinstance(root.get(key), list | tuple) for key in ("segments", "device_traces")
-        )
-        if known:
-            document.fill(root)
-        if document.cut and not document.devices:
-            raise InputError(
-                f"{source.name} is cut before its first segment or entry; copy it again"
-            )
-        if not known:
-            raise InputError(
-                f"{source.name} is a pickle, but no PyTorch memory snapshot; {_REMEDY}"
-            )
-        del root, first, unpickler
+        _load(document, source)
         yield document

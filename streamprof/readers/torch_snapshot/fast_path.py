@@ -4,8 +4,9 @@ It takes only records that the general loop would read in the same way, leaves t
 loop would, and stops in front of the first record that it is unsure of.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice, repeat
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,14 +25,31 @@ _MAX_UNREAD_VALUES = 100_000  # of fields that no row keeps, such as user_metada
 
 _UNSURE = -(2**31)
 _MEMOIZE = 0x94
+_PAIR = tokens.pattern(tokens.PAIR)
 _ITEM = tokens.pattern(tokens.REFERENCE + b"|" + tokens.INTEGER)
 
 Groups = Sequence[Sequence[bytes]]
 Flags = NDArray[np.bool_]
 
 
+class KnownStack(NamedTuple):
+    """What the general loop made of the bytes of a list of frames."""
+
+    code: int
+    memoised: bytes  # the codes that its items add to the memo
+
+
+class _Put(NamedTuple):
+    """One place in a record where the memo may grow, for all the records of a run."""
+
+    sources: Sequence[bytes]
+    codes: Codes
+    memoised_after: Sequence[bytes] = ()
+
+
 class FastPath:
-    def __init__(self, memo: Memo, rows: RowStore) -> None:
+    def __init__(self, memo: Memo, rows: RowStore, stacks: Mapping[bytes, KnownStack]) -> None:
+        self._known_stacks = stacks
         self._memo = memo
         self._rows = rows
         self._layout = Layout(memo)
@@ -55,11 +73,13 @@ class FastPath:
         matches = pattern.findall(data, position, limit)
         end = limit - len(matches.pop()[-1])
         count = self._store(list(zip(*matches, strict=True))) if matches else 0
-        if count < len(matches):
+        if count == len(matches):
+            self._window = min(self._window + end - position, _LARGEST_WINDOW)
+        else:
             end = next(islice(pattern.finditer(data, position, limit), count, None)).start()
+            # What was matched beyond a doubtful record is lost, so look less far next time.
+            self._window = max(end - position, _SMALLEST_WINDOW)
         self.hits += count
-        # What was matched beyond a doubtful record is lost, so look only as far as runs have gone.
-        self._window = min(max(2 * (end - position), _SMALLEST_WINDOW), _LARGEST_WINDOW)
         self._short_runs = 0 if count >= _WORTHWHILE_RUN else self._short_runs + 1
         self._pause = min(self._short_runs // 8, _LONGEST_PAUSE)
         return end
@@ -82,21 +102,24 @@ class FastPath:
             table[key] = MISSING
         unsure = np.zeros(count, np.bool_)
         own_codes = ~np.arange(self._rows.count, self._rows.count + count, dtype=np.int32)
-        puts: list[tuple[Sequence[bytes], Codes]] = []
+        puts: list[_Put] = []
         references: list[tuple[str, Flags, NDArray[np.int64]]] = []
         for column in self._layout.columns:
             codes = own_codes
+            memoised: list[bytes] = []
             if column.key in NUMBERS and column.head is not None:
                 table[column.key] = tokens.numbers(groups[column.head])
             elif column.key is not None and column.head is not None:
                 opcodes, slots = tokens.opcodes_and_slots(groups[column.head])
                 cites = (opcodes == ord("h")) | (opcodes == ord("j"))
                 codes = self._inline_codes(column, groups, opcodes, cites)
+                if column.key == "frames" and column.items is not None and len(column.puts) == 1:
+                    memoised = self._recall_stacks(groups[column.items], codes)
                 unsure |= codes == _UNSURE
                 references.append((column.key, cites, slots))
                 if column.key in OBJECTS:
                     table[column.key] = codes
-            puts += [(groups[put], codes) for put in column.puts]
+            puts += [_Put(groups[put], codes, memoised) for put in column.puts]
 
         new_codes, first_slots = self._new_slots(puts, unsure)
         for key, cites, slots in references:
@@ -111,22 +134,40 @@ class FastPath:
         self._rows.add_table(table[:count])
         return count
 
-    def _new_slots(
-        self, puts: list[tuple[Sequence[bytes], Codes]], unsure: Flags
-    ) -> tuple[Codes, NDArray[np.int64]]:
-        """The codes that the records add to the memo, and the first slot of each and of the next."""
+    def _recall_stacks(self, sources: Sequence[bytes], codes: Codes) -> list[bytes]:
+        """Fills in stacks that spell their frames out, and returns what each one memoises."""
+        places = np.flatnonzero(codes == _UNSURE).tolist()
+        memoised = [b""] * len(sources) if places else []
+        for place in places:
+            known = self._known_stacks.get(sources[place])
+            if known is None:
+                break
+            codes[place], memoised[place] = known
+        return memoised
+
+    def _new_slots(self, puts: list[_Put], unsure: Flags) -> tuple[Codes, NDArray[np.int64]]:
+        """What the records add to the memo, and each one's first slot, with one to spare."""
         shape = (len(unsure), len(puts))
         opcodes, stated = np.empty(shape, np.uint8), np.empty(shape, np.int64)
-        codes = np.empty(shape, np.int32)
-        for place, (put_tokens, put_codes) in enumerate(puts):
-            opcodes[:, place], stated[:, place] = tokens.opcodes_and_slots(put_tokens)
-            codes[:, place] = put_codes
+        codes, following = np.empty(shape, np.int32), np.zeros(shape, np.int64)
+        memoised = b""
+        for place, put in enumerate(puts):
+            opcodes[:, place], stated[:, place] = tokens.opcodes_and_slots(put.sources)
+            codes[:, place] = put.codes
+            if put.memoised_after:
+                following[:, place] = [len(each) // codes.itemsize for each in put.memoised_after]
+                memoised = b"".join(put.memoised_after)
         filled = opcodes != 0
-        first = len(self._memo)
-        slots = first - 1 + np.cumsum(filled).reshape(shape)
+        counts, first = filled + following, len(self._memo)
+        places = np.cumsum(counts).reshape(shape) - counts
         unsure |= (filled & (codes == NOTHING)).any(axis=1)
-        unsure |= (filled & (opcodes != _MEMOIZE) & (stated != slots)).any(axis=1)
-        return codes[filled], first + np.concatenate(([0], np.cumsum(filled.sum(axis=1))))
+        unsure |= (filled & (opcodes != _MEMOIZE) & (stated != first + places)).any(axis=1)
+        new_codes = np.empty(counts.sum(), np.int32)
+        inside_stacks = np.ones(len(new_codes), np.bool_)
+        inside_stacks[places[filled]] = False
+        new_codes[~inside_stacks] = codes[filled]
+        new_codes[inside_stacks] = np.frombuffer(memoised, np.int32)
+        return new_codes, first + np.concatenate(([0], np.cumsum(counts.sum(axis=1))))
 
     def _resolve(self, slots: NDArray[np.int64], new_codes: Codes) -> Codes:
         codes = np.empty(len(slots), np.int32)
@@ -169,8 +210,7 @@ class FastPath:
             if key not in OBJECTS and self._unread_values > _MAX_UNREAD_VALUES:
                 return memo.intern("")
             return memo.intern(tokens.decode_text(source[len(text[0]) :]))
-        is_pair = len(_ITEM.findall(source)) == 2 and source[:1] not in b"(G"
-        if not is_pair and not LIST_ITEMS.fullmatch(source):
+        if not _PAIR.fullmatch(source) and not LIST_ITEMS.fullmatch(source):
             return _UNSURE if source[:1] == b"(" else NOTHING
         items = []
         for token in _ITEM.findall(source):

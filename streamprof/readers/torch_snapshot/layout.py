@@ -177,7 +177,9 @@ def _after_value(data: bytes, position: int, known: _Field) -> int:
             position = value.end()
             if form in (PAIR, rb"\]"):
                 position, known.put = _after_put(data, position)
-            if form == rb"\]" and (items := LIST_ITEMS.match(data, position)):
+            if form == rb"\]" and data.startswith(b"(}", position):  # old files repeat each frame
+                position = max(data.find(b"eu", position) + 1, position)
+            elif form == rb"\]" and (items := LIST_ITEMS.match(data, position)):
                 position, known.late_put = _after_put(data, items.end())
             break
     return position

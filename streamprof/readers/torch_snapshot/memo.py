@@ -70,6 +70,11 @@ class Memo:
             self._spill.seek(4 * slot)
             self._spill.write(array("i", [code]))
 
+    def forget_containers(self) -> None:
+        """Once the pickle has been read, only `values` is needed."""
+        self._containers.clear()
+        self._slots.clear()
+
     def get(self, slot: int) -> Any:
         code = self.code(slot)
         if code == CONTAINER:

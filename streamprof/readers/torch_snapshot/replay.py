@@ -39,7 +39,7 @@ class Stacks(dict[int, tuple[int | None, str | None]]):
     def __missing__(self, code: int) -> tuple[int | None, str | None]:
         frames = self._memo.values[code]
         self[code] = (None, None)
-        if frames and isinstance(frames, tuple) and isinstance(frames[0], Frame):
+        if frames and isinstance(frames, tuple) and all(type(f) is Frame for f in frames):
             stack = Stack(next(self._ids), frames)
             self._undefined.append(stack)
             self[code] = (stack.id, allocation_name(frames))
@@ -118,7 +118,7 @@ class DeviceReplay:
             stack=stack,
             stream=block.stream or None,
             preexisting=older,
-            **({"block": block.whole} if hasattr(TensorProduce, "block") else {}),  # WIRING
+            block=block.whole,
         )
         if block.pending:  # it takes up room, but its owner has already let go
             tensor.only = "draw"
@@ -184,7 +184,7 @@ class DeviceReplay:
                 tensor = TensorProduce(t, own_id, size, address, device, name, stack=stack)
                 if stream:
                     tensor.stream = stream
-                if own_id in final_ids and hasattr(tensor, "block"):  # WIRING
+                if own_id in final_ids:
                     tensor.block = self._survey.record.blocks[address].whole
                 events.append(tensor)
             elif kind == _FREE and address in live:

@@ -67,7 +67,7 @@ def _merged(streams: list[Iterator[list[Any]]]) -> Iterator[list[Any]]:
     """Merges batches by time, and keeps the order within each stream."""
     heads: dict[Iterator[list[Any]], list[Any]] = {filter(None, stream): [] for stream in streams}
     while heads := {
-        stream: batch for stream, held in heads.items() if (batch := held or next(stream, None))
+        stream: batch for stream, held in heads.items() if (batch := held or next(stream, []))
     }:
         horizon = min(batch[-1].t for batch in heads.values())
         ready = []
@@ -101,7 +101,7 @@ def _notes(document: Document, surveys: list[Survey], has_times: bool) -> Iterat
                 f"{plural(len(older), 'block')} is older than the trace, and counts from its start."
             )
     if any(not survey.record.trace_is_whole for survey in recorded):
-        yield "Final blocks that the surviving part of the trace does not explain appear at its end."
+        yield "Final blocks that the cut trace does not explain appear only at its end."
     if not any(survey.has_stacks or not survey.counts[Kind.ALLOC] for survey in recorded):
         yield f"Allocations have no stacks. For source lines, call {_RECORD}(context='all')."
     if not has_times:

@@ -8,10 +8,11 @@ a list is one `Rows`.
 import pickletools
 import struct
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, NoReturn
 
 from streamprof.events import Frame
-from streamprof.readers.torch_snapshot.fast_path import FastPath
+from streamprof.readers.torch_snapshot.fast_path import FastPath, KnownStack
 from streamprof.readers.torch_snapshot.framing import (
     PLAUSIBLE_LENGTH,
     Damaged,
@@ -60,16 +61,12 @@ class Unpickler:
         self._dropped = 0  # bytes in front of `_data`
         self._stack: list[Any] = []  # since the last mark
         self._outer: list[list[Any]] = []  # the stacks that marks set aside
-        # The bytes of a list of frames, to its frames and the memo codes that it leaves.
-        self._known_stacks: BoundedCache[tuple[tuple[Frame, ...], bytes]] = BoundedCache()
+        self._known_stacks: BoundedCache[KnownStack] = BoundedCache()
         self._new_stack: tuple[object, bytes, int, int] | None = None
-        self.fast_path = FastPath(memo, rows)
+        self.fast_path = FastPath(memo, rows, self._known_stacks)
         self.cut = False
+        self.open_key: str | None = None  # of the outermost dict's value that the cut fell in
         self.trailing = False  # more bytes follow the pickle
-
-    @property
-    def offset(self) -> int:
-        return self._dropped + self._position
 
     def load(self) -> Any:
         """The pickled value; of a cut file, as much of it as was there."""
@@ -176,6 +173,8 @@ class Unpickler:
 
     def _refuse(self, _: int) -> NoReturn:
         opcode = self._data[self._position - 1]
+        if opcode == 0 and self._only_zeros_follow():  # as a crash leaves a file
+            raise _Cut
         name = next((op.name for op in pickletools.opcodes if ord(op.code) == opcode), None)
         if name in ("GLOBAL", "INST"):
             self._fill(512)
@@ -184,6 +183,10 @@ class Unpickler:
         if name == "STACK_GLOBAL":
             raise CallsCode(shorten(".".join(map(_text, self._stack[-2:])), 100))
         raise Damaged(f"opcode {name or hex(opcode)} has no place in a snapshot")
+
+    def _only_zeros_follow(self) -> bool:
+        rest = chain([self._data[self._position :]], self._blocks)
+        return not any(block.strip(b"\0") for block in rest)
 
     def _protocol(self, number: int) -> None:
         if number > HIGHEST_PROTOCOL:
@@ -220,24 +223,24 @@ class Unpickler:
 
     def _recall_stack(self) -> bool:
         """Skips a list of frames that has come before byte for byte, or notes it for next time."""
-        start = self._position
+        start = self._position - 1
         end = self._data.find(b"eu", start, start + _LONGEST_STACK_BYTES) + 1
         body = self._data[start:end]
         known = self._known_stacks.get(body)
         if known is None:
             self._new_stack = (self._stack[-1], body, self._dropped + end, len(self._memo))
             return False
-        self._stack[-1] += known[0]
-        self._memo.extend(known[1])
+        self._stack[-1] += self._memo.values[known.code]
+        self._memo.extend(known.memoised)
         self._position = end
         return True
 
     def _remember_stack(self, frames: list[Any], body: bytes, end: int, first_slot: int) -> None:
-        if self.offset == end:
+        if self._dropped + self._position == end:
             frames[:] = stack = self._frames(frames)
             codes = self._memo.codes_since(first_slot)
             if codes is not None and CONTAINER not in codes:
-                self._known_stacks.add(body, (stack, codes.tobytes()))
+                self._known_stacks.add(body, KnownStack(self._memo.intern(stack), codes.tobytes()))
 
     def _pop(self, count: int) -> list[Any]:
         return [self._stack.pop() for _ in range(count)][::-1]
@@ -318,12 +321,14 @@ class Unpickler:
         return Rows(row, row + 1)
 
     def _code(self, value: Any) -> int:
+        """The code of a record's value. What no row can hold is dropped."""
         if type(value) is str:
             return self._memo.intern(value)
         if type(value) in (list, tuple) and {*map(type, value)} <= {Frame, str, int}:
             code = self._memo.intern(tuple(value))
             self._memo.replace(value, code)
             return code
+        self._memo.replace(value, NOTHING)
         return NOTHING
 
     def _salvage(self) -> Any:
@@ -342,9 +347,9 @@ class Unpickler:
             key = None
             for item in items:
                 if key is not None:
-                    root[key], key = item, None
+                    root[key], self.open_key, key = item, key, None
                 elif type(item) is str:
-                    key = item
+                    self.open_key, key = None, item
                 elif root and type(last := root[next(reversed(root))]) is list:
                     self._add_item(last, item)  # a lone item comes without a mark
         return root
