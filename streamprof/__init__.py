@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from streamprof.version import __version__
 
 if TYPE_CHECKING:
+    from streamprof.analysis.operators import ops
     from streamprof.collector import Collector
     from streamprof.errors import StreamprofError
     from streamprof.events import (
@@ -22,11 +23,13 @@ if TYPE_CHECKING:
     from streamprof.pipeline import replay
     from streamprof.recording import LogWriter, record, scope, step
     from streamprof.snapshot import Snapshot
+    from streamprof.snapshot.operators import OperatorTable
 
 __all__ = [
     "Collector",
     "Handler",
     "LogWriter",
+    "OperatorTable",
     "Scope",
     "ScopeFinish",
     "SessionEnd",
@@ -38,6 +41,7 @@ __all__ = [
     "TensorProduce",
     "TensorRelease",
     "__version__",
+    "ops",
     "record",
     "replay",
     "scope",
@@ -50,6 +54,8 @@ _HOMES = {
     "Handler": "handlers.base",
     "Snapshot": "snapshot",
     "StreamprofError": "errors",
+    "OperatorTable": "snapshot.operators",
+    "ops": "analysis.operators",
     "replay": "pipeline",
     **dict.fromkeys(("LogWriter", "record", "scope", "step"), "recording"),
 }

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from streamprof.analysis.diagnosis import diagnosis_handlers
 from streamprof.events import EVENT_TYPES, Event, Operator, Scope, ScopeFinish
+from streamprof.handlers.allocator import AllocatorHandler
 from streamprof.handlers.base import Handler
 from streamprof.handlers.chunks import ChunkFeed
 from streamprof.handlers.flow import FlowHandler
@@ -47,21 +49,12 @@ class Collector:
         self.add(TimelineHandler(live))
         self.add(FlowHandler(live, self.chunks))
         self.steps = self.add(StepsHandler(live))
-        self.allocator = None
-        import importlib.util  # WIRING
-
-        if importlib.util.find_spec("streamprof.handlers.allocator"):
-            from streamprof.handlers.allocator import AllocatorHandler
-
-            self.allocator = self.add(AllocatorHandler(live, self.index, top))
+        self.allocator = self.add(AllocatorHandler(live, self.index, top))
         self.add(live.stacks)
         self.add(live.anomalies)
-        if importlib.util.find_spec("streamprof.analysis.diagnosis"):
-            from streamprof.analysis.diagnosis import diagnosis_handlers
-
-            for handler in diagnosis_handlers(live, self.index, capacity):
-                self.add(handler)
-        self.wants_detail = False
+        for handler in diagnosis_handlers(live, self.index, capacity):
+            self.add(handler)
+        self.wants_detail = False  # our own handlers make do without
 
     def add(self, handler: HandlerT) -> HandlerT:
         """Registers a handler. It sees each event after those that were added before it."""

@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -65,6 +66,13 @@ def cli_process(*arguments, stdin=b"", **options):
     command = [*STREAMPROF, *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, timeout=300, **options)
     return Outcome(done.returncode, done.stdout.decode(), done.stderr.decode())
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def log_bytes(records):

@@ -3,7 +3,6 @@ import json
 import os
 import signal
 import subprocess
-import time
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +12,7 @@ from streamprof import Collector, replay
 from streamprof.follow import Follower
 from streamprof.render.live_view import sparkline
 from tests.model import stories
-from tests.support import ROOT, STREAMPROF, cli, cli_process, log_bytes
+from tests.support import ROOT, STREAMPROF, cli, cli_process, log_bytes, wait_for
 
 END = log_bytes([{"ev": "session_end", "t": 99, "status": "success"}])
 
@@ -118,13 +117,6 @@ def test_idleness_stops_it_with_a_final_snapshot(tmp_path):
     assert "2 events" in cli("tail", tmp_path / "log", *flags).out
     events = {p.stem: json.loads(p.read_text())["events"] for p in tmp_path.glob("out/*.json")}
     assert events == {"snapshot-000001": 2, "snapshot-000002": 4, "latest": 5}
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

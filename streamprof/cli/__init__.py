@@ -2,7 +2,7 @@
 
 import atexit
 import gc
-import importlib.util
+import importlib
 import io
 import os
 import sys
@@ -59,8 +59,6 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for name in names:
-        if not importlib.util.find_spec(f"{__name__}.{name}"):  # WIRING
-            continue
         module = importlib.import_module(f"{__name__}.{name}")
         app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
             module.command

@@ -67,11 +67,7 @@ def detect(source: Source) -> Format:
     if _is_saved_snapshot(head):
         return SAVED_SNAPSHOT
     for candidate in FOREIGN_FORMATS:
-        try:
-            reader = importlib.import_module(f"{__name__}.{candidate.module}")
-        except ModuleNotFoundError:  # WIRING
-            continue
-        if reader.recognise(head):
+        if importlib.import_module(f"{__name__}.{candidate.module}").recognise(head):
             return candidate
     # Program output may fill the whole head; `read_events` gives up if no event follows.
     if log.recognise_among_text(head) or (len(head) >= HEAD_BYTES and b"\0" not in head):

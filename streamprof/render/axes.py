@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from streamprof.render import svg
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.history import Flow
 
 _HEIGHT_PER_MARK = 60
 GAP_HEIGHT = 7.0
@@ -37,6 +38,13 @@ class Band(NamedTuple):
     packed: bool
     low: int
     high: int
+
+
+def flow_spans(flow: Flow) -> Iterator[Band]:
+    for chunk in flow.chunks:
+        yield Band(chunk.packed, chunk.addr, chunk.addr + chunk.size)
+    for density in flow.density:
+        yield from (Band(density.packed, row, row + density.row_bytes) for row in density.rows)
 
 
 def _merged(spans: Iterable[Band]) -> list[Band]:

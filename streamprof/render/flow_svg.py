@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from streamprof.render import svg, timeline_svg
-from streamprof.render.axes import GAP_HEIGHT, AddressAxis, Band, TimeAxis
+from streamprof.render.axes import GAP_HEIGHT, AddressAxis, Band, TimeAxis, flow_spans
 from streamprof.render.chunks_svg import FOLDED, ChunkPainter, shade_legend
 from streamprof.render.summary import caveats, devices_by_peak, overview, place
 from streamprof.snapshot import Device, Snapshot
@@ -37,13 +37,6 @@ class Picture:
     @property
     def times(self) -> TimeAxis:
         return TimeAxis(self.start, self.end, _LEFT, WIDTH - _LEFT - _RIGHT)
-
-
-def _flow_spans(flow: Flow) -> Iterator[Band]:
-    for chunk in flow.chunks:
-        yield Band(chunk.packed, chunk.addr, chunk.addr + chunk.size)
-    for density in flow.density:
-        yield from (Band(density.packed, row, row + density.row_bytes) for row in density.rows)
 
 
 def _address_frame(addresses: AddressAxis, times: TimeAxis, top: float) -> Iterator[str]:
@@ -96,7 +89,7 @@ def _flow_panel(
         if segment.start <= times.end and (segment.end is None or segment.end >= times.start)
     ]
     spans = [
-        *(picture.spans(name) if picture.spans else _flow_spans(flow)),
+        *(picture.spans(name) if picture.spans else flow_spans(flow)),
         *(Band(False, segment.addr, segment.addr + segment.size) for segment in segments),
     ]
     addresses = AddressAxis(spans, bottom, height)
