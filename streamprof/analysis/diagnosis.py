@@ -4,6 +4,7 @@ from streamprof.analysis.causes.forecast import forecast
 from streamprof.analysis.causes.held import HeldHandler
 from streamprof.analysis.causes.leaks import LeakHandler
 from streamprof.analysis.causes.oom import OOM_TOPIC, OomHandler
+from streamprof.analysis.causes.retention import Retention
 from streamprof.analysis.causes.waste import WasteHandler
 from streamprof.handlers.base import Handler
 from streamprof.handlers.index import LiveIndex
@@ -18,9 +19,11 @@ class _Ranking(Handler):
 
 def diagnosis_handlers(live: LiveState, index: LiveIndex, capacity: int | None) -> list[Handler]:
     """They read what the other handlers have reported, so they must be added last."""
+    books = Retention(live)
     return [
+        books,
         OomHandler(capacity),
-        LeakHandler(live, index, capacity),
+        LeakHandler(live, index, books, capacity),
         HeldHandler(live),
         WasteHandler(live, index, capacity),
         _Ranking(),

@@ -314,6 +314,21 @@ def test_outputs_that_an_inference_loop_keeps_are_told_from_a_cache_in_each_laye
     assert leaks(inference(32, 1, "model")) == []
 
 
+def test_a_loop_inside_one_marked_step_is_searched_like_one_without_marks():
+    story = loop(30, keep(4096), marks=False)
+    story.events.insert(0, Step(0, 0))
+    assert leaks(story) == [("metrics", 4096)]
+
+
+def test_a_leak_among_many_tiny_steps_is_still_exact():
+    story = Story()
+    for step in range(5000):
+        story.step()
+        if step >= 3000 and step % 3 == 0:
+            story.new(3 * 512, "metrics")
+    assert leaks(story) == [("metrics", 512)]
+
+
 def test_snapshots_along_the_way_change_no_finding():
     story = loop(40, both(Garbage(lambda step: step % 5 == 4), keep(512), Queue(3, scope="q")))
     collector = Collector()
@@ -326,8 +341,7 @@ def test_snapshots_along_the_way_change_no_finding():
 
 def test_the_books_stay_small_over_many_tiny_steps():
     collector = Collector()
-    books = Retention(collector.live)
-    collector.on(Step, lambda _: books.mark())
+    books = collector.add(Retention(collector.live))
     story, queue = Story(), Queue(2, lengths(0))
     for step in range(20_000):
         story.step()

@@ -5,7 +5,6 @@ from streamprof.analysis.causes.growth import FEWEST_STEPS
 from streamprof.analysis.causes.leak import Leak, leak_findings
 from streamprof.analysis.causes.marked_leaks import MarkedLeaks
 from streamprof.analysis.causes.retention import Retention
-from streamprof.events import Step
 from streamprof.handlers.base import Handler
 from streamprof.handlers.index import LiveIndex
 from streamprof.handlers.live import LiveState
@@ -17,14 +16,13 @@ LEAK_TOPIC = "Leaks: "  # begins the lines in `unchecked`
 
 
 class LeakHandler(Handler):
-    def __init__(self, live: LiveState, index: LiveIndex, capacity: int | None) -> None:
+    def __init__(
+        self, live: LiveState, index: LiveIndex, books: Retention, capacity: int | None
+    ) -> None:
         self._live = live
         self._index = index
         self._capacity = capacity
-        self._books = Retention(live)
-
-    def on_step(self, event: Step) -> None:
-        self._books.mark()
+        self._books = books
 
     def report(self, snapshot: Snapshot) -> None:
         if snapshot.clock == "point":  # a compiled program, which runs once
@@ -41,11 +39,11 @@ class LeakHandler(Handler):
                 f"{LEAK_TOPIC}the input has {plural(marks, 'step')}, and a leak takes "
                 f"{FEWEST_STEPS} to show. Record more steps."
             )
-            return
         marked = MarkedLeaks(self._books)
+        inferred = marks <= 1  # a loop without an optimizer may be recorded as one step
         for name, state in self._live.devices.items():
-            leaks = marked.on_device(state) if marks else self._unmarked(snapshot, state)
-            snapshot.findings += leak_findings(name, leaks, self._live.stacks, inferred=not marks)
+            leaks = self._unmarked(snapshot, state) if inferred else marked.on_device(state)
+            snapshot.findings += leak_findings(name, leaks, self._live.stacks, inferred=inferred)
         forecast(snapshot, self._capacity)
 
     def _unmarked(self, snapshot: Snapshot, state: DeviceState) -> list[Leak]:

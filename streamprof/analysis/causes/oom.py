@@ -217,7 +217,10 @@ class _Failure:
             "limit",
             self._device_free,
             "the device had room, but the allocator would not take it",
-            ["The request fits in the device's free memory, so a limit must have refused it."],
+            [
+                "It fits in the device's free memory, so a limit must have refused it.",
+                *self._holders(),
+            ],
             "Raise or remove torch.cuda.set_per_process_memory_fraction.",
         )
 

@@ -11,6 +11,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
+from streamprof.events import Step
+from streamprof.handlers.base import Handler
 from streamprof.handlers.live import LiveState
 from streamprof.handlers.tensor import DeviceState, ScopeAccount, Tensor
 from streamprof.text import OTHER
@@ -76,7 +78,7 @@ class Site:
         self.bytes += size
 
 
-class Retention:
+class Retention(Handler):
     """Steps are counted from 0 in the order of their marks, whatever numbers those carry."""
 
     def __init__(self, live: LiveState) -> None:
@@ -96,8 +98,7 @@ class Retention:
         self._deaths: list[tuple[Site, int, int, int]] = []
         self._older: Counter[DeviceState] = Counter()
 
-    def mark(self) -> None:
-        """A step begins."""
+    def on_step(self, event: Step) -> None:
         self.marks += 1
         serial = self._live.serial
         if self.marks == 1:

@@ -212,7 +212,7 @@ class UnmarkedLeaks:
     def _leak(self, series: _Series) -> Leak:
         period = format_time(series.period, self._snapshot.clock)
         pattern = (
-            f"The input has no step marks, so a step is inferred: every {period} or so, this site "
+            f"With no step marks to go by, a step is inferred: every {period} or so, this site "
             f"left {format_size(series.rate())} behind, {len(series.times):,} times so far."
         )
         scope = series.example.account.scope
