@@ -74,5 +74,10 @@ def test_bad_samples_and_half_spans_are_counted(tmp_path):
     assert snapshot["anomalies"] == {"unreadable_event": 1, "unmatched_span": 1}
 
 
+def test_numbers_may_come_as_text_or_with_a_point(tmp_path):
+    path = write_trace(tmp_path, total("1", "8"), total(2.0, 24.0) | {"tid": 3.0})
+    assert cli("replay", path, "--json", "--strict").json["devices"]["gpu/0"]["live_bytes"] == 24
+
+
 def test_a_trace_without_memory_samples_names_the_setting(tmp_path):
     assert "profile_memory=True" in cli("replay", write_trace(tmp_path, *span("dot", 1, 2))).error

@@ -114,17 +114,17 @@ class _Picture:
         if not largest:
             return
         yield self._heading(f"Spans of the {plural(len(largest), 'largest object')} at the peak")
-        top, rows = self.y, range(len(largest))
+        top = self.y
         self.y += len(largest) * ROW_HEIGHT
         yield svg.box(LEFT, top, RIGHT - LEFT, self.y - top, svg.PANEL)
         if view.sizes:
             peak = self._x(view.peak_position + 0.5)
             yield svg.line(peak, top, peak, self.y, svg.ALERT, "4 3")
-        for row, held in zip(rows, largest, strict=True):
+        for row, held in enumerate(largest):
             y = top + row * ROW_HEIGHT
             start, end = view.spans.get(held.id, (0, self._points))
             left = self._x(start)
-            width = max(self._x(max(end, view.peak_position + 1)) - left, 1.5)
+            width = max(self._x(max(end, view.peak_position + 1)) - left, 3)
             yield svg.box(left, y + 16, width, 5, self._colours[held.id], _tooltip(held))
             yield svg.text(LEFT - 8, y + 18, format_size(held.size), anchor="end", size=11)
             label = shorten("  ".join(filter(None, (held.name, held.shape, held.op_name))), 150)

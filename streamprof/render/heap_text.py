@@ -35,7 +35,7 @@ def totals(view: HeapView) -> list[str]:
         return []
     lines = [
         f"allocations {format_size(view.allocated_bytes)}, of which "
-        f"{format_size(view.indefinite_bytes)} in {len(view.indefinite):,} of indefinite lifetime",
+        f"{format_size(view.indefinite_bytes)} of indefinite lifetime",
         f"parameters {format_size(view.parameter_bytes)}, "
         f"maybe live out {format_size(view.maybe_live_out_bytes)}, "
         f"non-reusable {format_size(view.non_reusable_bytes)}",

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, ValidationError, convert
 
 from streamprof.errors import InputError
 from streamprof.events import Anomaly, Event, Header, Note, Operator, Scope, ScopeFinish
@@ -41,7 +41,7 @@ class _TraceEvent(Struct, gc=False):
     name: str = ""
     cat: str = ""
     ts: int | float | None = None
-    tid: int | str = 0
+    tid: int | float | str = 0
     args: dict[str, Any] | None = None
 
 
@@ -70,7 +70,7 @@ def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
             has_totals |= bool((rows["kind"] == TOTAL).any())
             sorter.add(rows)
         if options.needs_memory and not has_totals:
-            cause = "is cut before its first" if stream.anomalies else "has no"
+            cause = "is cut or damaged before its first" if stream.anomalies else "has no"
             raise InputError(
                 f"{source.name} {cause} memory sample; record it with "
                 "mx.profiler.set_config(profile_memory=True), and end with mx.profiler.dump()"
@@ -87,12 +87,20 @@ def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
     yield [*stream.anomalies, *replay.anomalies()]
 
 
+def _whole_number(value: object) -> int:
+    """-1 for what is none."""
+    try:
+        return convert(value, int, strict=False)
+    except ValidationError:
+        return -1
+
+
 class _Replay:
     """Makes sortable rows of the trace's events, and then our events of the sorted rows."""
 
     def __init__(self, detail: bool) -> None:
         self._detail = detail
-        self._threads: dict[int | str, int] = {}  # their own ids can pass 2^63
+        self._threads: dict[int | float | str, int] = {}  # their own ids can pass 2^63
         self._open: dict[int, list[_Span]] = defaultdict(list)
         self._totals: dict[str, RunningTotal] = {}
         self._ids = count(1)
@@ -107,14 +115,14 @@ class _Replay:
             elif event.ph == "E":
                 kind = END
             elif event.ph == "C" and name.startswith(_COUNTER):
-                kind, total = TOTAL, (event.args or {}).get(name, -1)
+                kind, total = TOTAL, _whole_number((event.args or {}).get(name))
                 name = name.removeprefix(_COUNTER).strip()
             else:
                 continue
             t = -1 if event.ts is None else event.ts * 1000
-            if isinstance(total, int | float) and 0 <= total <= INT64_MAX and 0 <= t < INT64_MAX:
+            if 0 <= total <= INT64_MAX and 0 <= t < INT64_MAX:
                 thread = self._threads.setdefault(event.tid, len(self._threads))
-                yield int(t), kind, thread, texts[name], int(total)
+                yield int(t), kind, thread, texts[name], total
             else:
                 self._repairs["unreadable_event"] += 1
 
