@@ -57,11 +57,13 @@ def analyse_views(
     accept_saved: bool = False,
     prefer_module: bool = False,
     with_plans: bool = True,
+    runtime_heaps: bool = True,
 ) -> Views:
     """Like `pipeline.analyse`, with the views beside the snapshot.
 
     A capture with both modules and allocator events is read as the latter, unless `options`
     names a module or `prefer_module` is set. `until` does not shorten a compiled module's views.
+    Without `runtime_heaps`, only a compiled module gets a heap view, and a trace replays faster.
     """
     options = options or ReadOptions()
     options = replace(options, detail=options.detail or collector.wants_detail)
@@ -69,11 +71,12 @@ def analyse_views(
         if found is SAVED_SNAPSHOT and accept_saved:
             return Views(decode_snapshot(source.read_all(MAX_SNAPSHOT_BYTES), source.name))
         batches, simulation, plans = _open(source, found, options, prefer_module)
-        watcher = HeapWatcher(collector.live, collector.index)
+        watcher = HeapWatcher(collector.live, collector.index) if runtime_heaps else None
         feed_all(batches, collector, until)
         snapshot = named(collector.snapshot(), source.name, found.name)
     if simulation is None:
-        return Views(snapshot, [watcher.view(name, snapshot) for name in watcher.devices()], plans)
+        heaps = [watcher.view(name, snapshot) for name in watcher.devices()] if watcher else []
+        return Views(snapshot, heaps, plans)
     plans = Plans("xla", [module_plan(simulation)]) if with_plans else None
     return Views(snapshot, [heap_view(simulation)], plans)
 

@@ -93,3 +93,9 @@ def test_a_log_without_tensors_has_an_empty_heap(tmp_path):
     result = heap_of(tmp_path, [{"ev": "step", "t": 0, "step": 0}], "-o", picture)
     assert "peakHeapMib" not in result
     assert "peak 0 B" in picture.read_text(encoding="utf-8")
+
+
+def test_a_trace_can_be_replayed_without_its_heap_views(tmp_path):
+    path = write_log(tmp_path / "log", [produce(0, 1, MIB)])
+    views = analyse_views(path, Collector(), runtime_heaps=False)
+    assert (views.heaps, views.snapshot.devices["cpu"].peak.bytes) == ([], MIB)

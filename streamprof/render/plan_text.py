@@ -42,8 +42,8 @@ def summary(plan: Plan, source: str) -> Iterator[str]:
     if plan.peak_bytes is not None:
         at = next((f" at {_title(n)}" for n in plan.nodes if n.id == plan.peak_node), "")
         shares = ", ".join(
-            f"{format_size(size)} {_STORAGE_WORDS[source].get(storage, 'intermediate')}"
-            for storage, size in plan.peak_by_storage.items()
+            f"{format_size(size)} {_STORAGE_WORDS[source].get(kind, 'intermediate')}"
+            for kind, size in plan.peak_by_storage.items()
         )
         peak = f"live-tensor peak: {format_size(plan.peak_bytes)} ({plan.peak_bytes:,} bytes){at}"
         yield f"{peak}: {shares}" if shares else peak
@@ -81,13 +81,13 @@ def _node_rows(node: Node, plan: Plan) -> Iterator[list[str]]:
             yield [
                 *("", "", f"{word} {entry.id}", shorten(entry.shape or "", 56)),
                 "" if entry.bytes is None else format_size(entry.bytes),
-                _storage(entry),
+                storage(entry),
                 *(entry.storage_type or "", ""),
                 reused.get(entry.id, "") if word == "out" else "",
             ]
 
 
-def _storage(entry: Entry) -> str:
+def storage(entry: Entry) -> str:
     if entry.group is None:
         return "" if entry.storage == "unknown" else entry.storage
     group = f"group {entry.group}" + (f" +{entry.offset}" if entry.offset else "")
