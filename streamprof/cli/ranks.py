@@ -13,12 +13,15 @@ from streamprof.render.ranks_svg import ranks_svg
 from streamprof.render.terminal import say, show
 
 
-def next_step(result: Ranks, root: Path) -> str:
+def suspect_file(result: Ranks, root: Path) -> str:
+    """The trace of the rank that ran out first, or else of the worst."""
     suspect = next((rank for rank, _ in result.ran_out()), result.by_peak()[0])
     file = root / suspect.file
-    if file.is_relative_to(Path.cwd()):
-        file = file.relative_to(Path.cwd())
-    return f"Next: {common.command_line('diagnose', str(file))}"
+    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+
+
+def next_step(result: Ranks, root: Path) -> str:
+    return f"Next: {common.command_line('diagnose', suspect_file(result, root))}"
 
 
 def command(

@@ -13,6 +13,8 @@ from streamprof.units import format_moment, format_size, format_time, plural
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from streamprof.analysis.runs import Run
+
 ROWS = 32
 HOLDERS = 5
 
@@ -111,9 +113,9 @@ def excess_lines(result: Ranks) -> list[str]:
     return [f"{head}:", *lines] if lines else [f"{head}: tensors with no name, scope or stack"]
 
 
-def _status(rank: Rank) -> str:
-    marks = ["out of memory"] * bool(rank.oom_count) + ["incomplete"] * (not rank.complete)
-    return ", ".join([rank.status, *marks])
+def status(of: Rank | Run) -> str:
+    marks = ["out of memory"] * bool(of.oom_count) + ["incomplete"] * (not of.complete)
+    return ", ".join([of.status, *marks])
 
 
 def ranks_table(result: Ranks, rows: int | None = ROWS) -> list[RenderableType]:
@@ -131,7 +133,7 @@ def ranks_table(result: Ranks, rows: int | None = ROWS) -> list[RenderableType]:
         ">reserved": [format_size(r.reserved_bytes) if r.reserved_bytes else "" for r in shown],
         "device": [rank.device or "" for rank in shown],
         ">ends": [moment(rank, rank.end) for rank in shown],
-        "status": list(map(_status, shown)),
+        "status": list(map(status, shown)),
         "file": [shorten(rank.file, 60) for rank in shown],
     }
     columns = {header: cells for header, cells in columns.items() if any(cells)}

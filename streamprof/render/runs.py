@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from streamprof.analysis.fit import Fit
 from streamprof.analysis.runs import Run, Runs, is_number
 from streamprof.render.csv import csv_text
+from streamprof.render.ranks import status
 from streamprof.render.terminal import table
 from streamprof.tensorboard.scalars import PREFIX
 from streamprof.text import shorten
@@ -70,11 +71,6 @@ def runs_csv(result: Runs) -> str:
     return csv_text(headers, rows)
 
 
-def _status(run: Run) -> str:
-    marks = ["out of memory"] * bool(run.oom_count) + ["incomplete"] * (not run.complete)
-    return ", ".join([run.status, *marks])
-
-
 def _column(name: str, values: list[Any]) -> tuple[str, list[str]]:
     numeric = all(value is None or is_number(value) for value in values)
     # To `table`, a leading ">" means right-aligned.
@@ -90,7 +86,7 @@ def _table(runs: list[Run], keys: list[str], metrics: list[str]) -> RenderableTy
         cells = ["" if again else shorten(g, 24) for g, again in zip(groups, repeats, strict=True)]
         columns.insert(0, ("group", cells))
     columns += [_column(key, [run.hparams.get(key) for run in runs]) for key in keys]
-    columns.append(("status", list(map(_status, runs))))
+    columns.append(("status", list(map(status, runs))))
     peaks = ["" if run.peak_bytes is None else format_size(run.peak_bytes) for run in runs]
     columns.append((">peak", peaks))
     columns += [_column(name, [run.metrics.get(name) for run in runs]) for name in metrics]
