@@ -97,6 +97,13 @@ def test_a_caller_has_the_bytes_of_all_its_callees_and_no_others(callees, monkey
     assert (layer.self_allocated_bytes, layer.self_held_at_peak_bytes) == (0, 0)
 
 
+def test_a_long_first_call_holds_all_its_tensors_at_the_peak(monkeypatch):
+    monkeypatch.setattr(allocations, "MAX_FINISHED", 8)
+    events = [TensorProduce(t, t, 10) for t in range(50)]
+    (row,) = answer([*events, TensorRelease(50, 0), Operator(50, "load", host_ns=50)]).host
+    assert (row.allocated_bytes, row.self_held_at_peak_bytes) == (500, 500)
+
+
 def test_a_tensor_that_names_no_operator_belongs_to_the_innermost_call_at_its_birth():
     events = [
         TensorProduce(0, 1, 1),

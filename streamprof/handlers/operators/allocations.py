@@ -6,7 +6,7 @@ the claims of the calls that began during it, as those were its callees, and the
 during it that name no operator.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import NamedTuple
@@ -85,9 +85,14 @@ class Allocations:
         self._claims: dict[int, Claim] = {}  # by the tensor's serial
         self._sweep_at = _SWEEP_FROM
         self.seen = False  # whether any call has allocated
+        # Many inputs have no calls at all, so no claim is made before the first one.
+        self._before_calls: deque[Tensor] | None = deque(maxlen=MAX_FINISHED)
         live.watchers.append(self)
 
     def allocated(self, tensor: Tensor) -> None:
+        if self._before_calls is not None:
+            self._before_calls.append(tensor)
+            return
         event = tensor.event
         if event.preexisting:
             return
@@ -102,11 +107,16 @@ class Allocations:
         self._claims[tensor.serial] = claim
 
     def freed(self, tensor: Tensor) -> None:
-        if tensor.serial > tensor.device.peak_serial:
+        if self._claims and tensor.serial > tensor.device.peak_serial:
             self._claims.pop(tensor.serial, None)
 
     def take(self, call: Operator, scope: str) -> Claim | None:
         """What the call and its callees allocated, if anything."""
+        if self._before_calls is not None:
+            earlier = {tensor.serial: tensor for tensor in (*self._before_calls, *self._needed())}
+            self._before_calls = None
+            for serial in sorted(earlier):
+                self.allocated(earlier[serial])
         claim = self._open.pop((call.tid, call.name), None)
         finished, start = self._finished.get(call.tid), call.t - (call.host_ns or 0)
         while call.host_ns and finished and finished[-1].start >= start:
@@ -133,11 +143,14 @@ class Allocations:
             finished[:] = _thinned(finished)
         finished.append(claim)
 
+    def _needed(self) -> Iterator[Tensor]:
+        """The tensors that are, or may become, part of a peak."""
+        devices = self._live.devices.values()
+        return chain(self._live.owners(), *(device.freed_since_peak for device in devices))
+
     def _sweep(self) -> None:
         """Forgets the freed tensors that were part of an earlier, lower peak."""
-        live, claims = self._live, self._claims
-        kept = chain(live.owners(), *(device.freed_since_peak for device in live.devices.values()))
-        serials = [tensor.serial for tensor in kept]
+        claims, serials = self._claims, [tensor.serial for tensor in self._needed()]
         self._claims = {serial: claims[serial] for serial in serials if serial in claims}
         self._sweep_at = max(2 * len(serials), _SWEEP_FROM)
 
