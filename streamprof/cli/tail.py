@@ -20,7 +20,12 @@ from streamprof.tail import Followed, run_tail
 from streamprof.units import SECOND, parse_time
 
 if TYPE_CHECKING:
+    from streamprof.analysis.ranks import Ranks
+    from streamprof.dashboard import Dashboard
+    from streamprof.snapshot import Snapshot
     from streamprof.tensorboard.live import LiveSessions
+
+LOOPBACK, PORT = "127.0.0.1", 8642
 
 
 @dataclass
@@ -35,6 +40,11 @@ class _Plan:
     sessions: "LiveSessions | None"
     as_json: bool
     strict: bool
+    dashboard: "Dashboard | None" = None
+
+    def serve(self, result: "Snapshot | Ranks", *, final: bool = False) -> None:
+        if self.dashboard:
+            self.dashboard.publish(result, final=final)
 
     def new_collector(self, file: str, name: str | None = None) -> Collector:
         collector = Collector(top=self.top, capacity=self.capacity)
@@ -81,6 +91,19 @@ def command(
     idle_timeout: Annotated[
         str | None, common.time_option("--idle-timeout", help="Stop after this long without input.")
     ] = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Serve a live page, its JSON and Prometheus gauges.")
+    ] = False,
+    host: Annotated[
+        str, typer.Option("--host", metavar="ADDRESS", help="Where --serve listens.")
+    ] = LOOPBACK,
+    port: Annotated[
+        int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 takes any free port.")
+    ] = PORT,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option("--allow-host", metavar="NAME", help="A further name for the server."),
+    ] = None,
     tensorboard: Annotated[
         Path | None,
         typer.Option("--tensorboard", metavar="DIR", help="Write each step to this log folder."),
@@ -96,6 +119,8 @@ def command(
     hparams = common.parse_hparams(hparam)
     if tensorboard is None and (hparams or experiment is not None):
         raise typer.BadParameter("--hparam and --experiment need --tensorboard DIR")
+    if not serve and (allow_host or (host, port) != (LOOPBACK, PORT)):
+        raise typer.BadParameter("--host, --port and --allow-host need --serve")
     is_job = names_many(file)
     if is_job and every_events is not None:
         raise typer.BadParameter("--every-events counts one log; give --every for a folder")
@@ -106,14 +131,21 @@ def command(
 
         sessions = LiveSessions(tensorboard, hparams, experiment)
     plan = _Plan(top, capacity, every, idle_timeout, folder, sessions, as_json, strict)
-    if not is_job:
-        try:
-            _follow_log(file, every_events, plan)
-            return
-        except InputError:
-            if not os.path.isdir(file):  # or what we waited for has turned out to be a folder
-                raise
-    _follow_job(file, plan)
+    with ExitStack() as stack:
+        if serve:
+            from streamprof.dashboard import serving
+
+            reopen = ["FILE" if file == "-" else file]
+            plan.dashboard = stack.enter_context(serving(reopen, host, port, allow_host or ()))
+            tell(f"streamprof: serving at {plan.dashboard.url}")
+        if not is_job:
+            try:
+                _follow_log(file, every_events, plan)
+                return
+            except InputError:
+                if not os.path.isdir(file):  # or what we waited for has turned out to be a folder
+                    raise
+        _follow_job(file, plan)
 
 
 def _follow_log(file: str, every_events: int | None, plan: _Plan) -> None:
@@ -123,12 +155,14 @@ def _follow_log(file: str, every_events: int | None, plan: _Plan) -> None:
 
         def publish(numbered: bool) -> None:
             snapshot = follower.snapshot()
+            plan.serve(snapshot)
             if plan.folder:
                 plan.folder.write(snapshot, numbered=numbered)
             view.update(snapshot)
 
         def conclude() -> None:
             snapshot = follower.snapshot()
+            plan.serve(snapshot, final=True)
             stack.close()
             periodic.conclude(snapshot, file, plan.folder, plan.as_json, plan.strict)
 
@@ -154,6 +188,7 @@ def _follow_job(location: str, plan: _Plan) -> None:
         def publish(numbered: bool) -> None:
             result = job.result()
             if result.ranks:
+                plan.serve(result)
                 if folder:
                     folder.write_pair(ranks_svg(result, running=True), result, numbered=numbered)
                 show_job(view, result)
@@ -163,6 +198,7 @@ def _follow_job(location: str, plan: _Plan) -> None:
             stack.close()
             if not result.ranks:
                 raise result.nothing_read(location)
+            plan.serve(result, final=True)
             if folder:
                 folder.write_pair(ranks_svg(result), result, numbered=False)
             if plan.as_json:

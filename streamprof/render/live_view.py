@@ -47,7 +47,7 @@ def status_line(snapshot: Snapshot) -> str:
 def _alerts(snapshot: Snapshot) -> dict[object, str]:
     """What the user must not miss, by a key that stays while its figures move."""
     alerts: dict[object, str] = {
-        name: f"{name}: {oom_line(snapshot, device.ooms[0])}"
+        name: f"{name}: {oom_line(snapshot, device.ooms[-1])}"
         for name, device in snapshot.devices.items()
         if device.ooms
     }

@@ -76,9 +76,12 @@ def _device_lines(snapshot: Snapshot, name: str, device: Device, rows: int) -> l
         f"{name}: peak {format_size(peak.bytes)} ({peak.bytes:,} bytes in "
         f"{plural(peak.count, 'tensor')}) {place(snapshot, peak.t, peak.step, peak.scope)}",
     ]
-    lines += [f"  {oom_line(snapshot, oom)}" for oom in device.ooms[:1]]
+    lines += [f"  {oom_line(snapshot, oom)}" for oom in device.ooms[-1:]]
     if device.oom_count > 1:
-        lines.append(f"  {device.oom_count:,} requests failed in all")
+        first = snapshot.moment(device.ooms[0].t)
+        lines.append(
+            f"  that is the last of {device.oom_count:,} failures; the first was at {first}"
+        )
     if peak.preexisting_bytes:
         lines.append(f"  {format_size(peak.preexisting_bytes)} of it is older than the recording")
     if rows:

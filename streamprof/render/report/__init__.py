@@ -1,0 +1,57 @@
+"""The interactive page: one HTML file with its data, style and scripts inside."""
+
+import base64
+import hashlib
+import re
+from functools import cache
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+from streamprof.files import dump_json
+from streamprof.render.report.model import page_data
+from streamprof.snapshot import Snapshot
+from streamprof.version import GENERATOR
+
+# They share one scope, and each uses only those before it.
+_SCRIPTS = (
+    "format",
+    "dom",
+    "state",
+    "answer",
+    "table",
+    "canvas",
+    "timeline",
+    "flow",
+    "explorer",
+    "flame",
+    "peak",
+    "sections",
+    "main",
+)
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
+
+
+@cache
+def _fixed_parts() -> dict[str, str]:
+    script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return {"script": script, "digest": digest, "style": _asset("page.css"), "generator": GENERATOR}
+
+
+def page_html(data: dict[str, Any]) -> str:
+    # With no "<" in it, nothing in the data can close its script element.
+    parts = _fixed_parts() | {"data": dump_json(data).decode().replace("<", "\\u003c")}
+    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], _asset("page.html"))
+
+
+def notebook_html(snapshot: Snapshot) -> str:
+    """A frame keeps the page and the notebook out of each other's way."""
+    page = escape(page_html(page_data(snapshot)))
+    return (
+        f'<iframe srcdoc="{page}" sandbox="allow-scripts" title="streamprof report" '
+        'style="width:100%;height:900px;border:0"></iframe>'
+    )
