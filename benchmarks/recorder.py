@@ -13,8 +13,8 @@ from torch import nn
 
 import streamprof
 
-# Milliseconds that a step should take, with the width and the sequence length that give it.
-SIZES = {5: (32, 16), 25: (128, 48), 200: (384, 96)}
+# Milliseconds that a step should take, with the width and the sequence length to start from.
+SIZES = {5: (32, 16), 25: (128, 48), 200: (448, 96)}
 
 MANY_STEPS = """
 import os, resource, sys, torch, streamprof
@@ -55,6 +55,15 @@ def seconds(step, count):
     return time.process_time() - began
 
 
+def step_of(milliseconds, width, length):
+    """The overhead is per operator, so the ratio only means something at the stated duration."""
+    for _ in range(3):
+        step = transformer_step(width, length)
+        took = min(seconds(step, 1) for _ in range(4))
+        length = min(max(round(length * milliseconds / 1000 / took), 4), 1024)
+    return step
+
+
 def recorded(step, count, work: Path):
     with streamprof.record(work / "recorder.jsonl", force=True):
         step()  # the first one searches the program's objects for its model
@@ -74,8 +83,7 @@ def main():
     benchmark = Benchmark(__doc__)
     torch.set_num_threads(1)
     for nominal, size in SIZES.items():
-        step, count = transformer_step(*size), max(3, 150 // nominal)
-        seconds(step, 3)
+        step, count = step_of(nominal, *size), max(3, 150 // nominal)
         plain, ours, theirs = [], [], []
         for _ in range(benchmark.rounds):
             plain.append(seconds(step, count))

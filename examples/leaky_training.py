@@ -39,7 +39,7 @@ def main():
         drift.append((hidden - hidden.mean()).square().mean())
         if step % 10 == 0:
             print(f"step {step}: loss {loss.item():.3f}")
-    print(f"mean drift {sum(drift).item() / steps:.3f}")
+    print(f"mean drift {sum(drift) / steps:.3f}")
 
 
 if __name__ == "__main__":

@@ -130,6 +130,7 @@ def test_older_tensors_are_counted_and_marked_even_inside_a_graph(path):
 
 def test_the_last_use_counts_reads_through_views_and_in_the_backward_pass(path):
     with record(path):
+        step()
         leaf = torch.ones(3, requires_grad=True)
         saved, viewed, idle = leaf.exp(), torch.ones(5), torch.ones(7)
         loss = saved.sum()

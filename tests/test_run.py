@@ -240,6 +240,12 @@ def test_live_without_a_terminal_leaves_standard_output_to_the_program(script, l
     assert Log(log).cpu["peak"]["bytes"] == 4096
 
 
+def test_a_program_without_an_optimizer_has_no_steps(script, log):
+    program = "import torch; torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()"
+    assert cli_process("run", script(program)).status == 0
+    assert Log(log).steps == []
+
+
 @posix_only
 def test_live_gives_the_terminal_back_after_the_program_is_killed(script, monkeypatch):
     import fcntl

@@ -43,7 +43,7 @@ def _size(pattern: re.Pattern[str], text: str) -> int | None:
     if unit == "bytes":
         return min(int(number.partition(".")[0]), 2**63 - 1)
     # MPS writes GB for GiB.
-    return round(float(number) * 1024 ** (1 + "KMGT".index(unit[0].upper())))
+    return round(float(number) * (1024 << 10 * "KMGT".index(unit[0].upper())))
 
 
 class Gpus:

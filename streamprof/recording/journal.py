@@ -4,7 +4,6 @@ import threading
 from typing import Any
 
 from streamprof.events import Scope, ScopeFinish
-from streamprof.events.base import TimedEvent
 from streamprof.recording.log_file import LogFile, now
 from streamprof.recording.writer import encode_lines
 
@@ -50,7 +49,7 @@ class Journal:
         if events:
             t = self.last_t = now()
             for event in events:
-                if isinstance(event, TimedEvent):
+                if event.t == UNSTAMPED:
                     event.t = t
             lines = encode_lines(events)
             events.clear()

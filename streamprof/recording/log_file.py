@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,7 +39,6 @@ class LogFile:
     def __init__(self, path: str | os.PathLike[str], force: bool) -> None:
         self.path = Path(path)
         self.failed = False
-        self._pid = os.getpid()
         with writing(self.path):
             is_stream = self.path.exists() and not self.path.is_file()  # a pipe or a device
             if not self.path.parent.exists():
@@ -49,13 +49,14 @@ class LogFile:
                 raise LogExistsError(
                     f"{self.path} exists; choose another path, or pass force=True to replace it"
                 ) from None
+        _files.add(self)
 
     @property
     def is_open(self) -> bool:
-        return not self._file.closed and self._pid == os.getpid()
+        return not self._file.closed
 
     def write(self, lines: bytes) -> None:
-        if not self.is_open:
+        if self._file.closed:
             return
         try:
             while lines:
@@ -71,3 +72,15 @@ class LogFile:
     def close(self) -> None:
         with suppress(OSError):
             self._file.close()
+
+
+_files: weakref.WeakSet[LogFile] = weakref.WeakSet()
+
+
+def _close_inherited_files() -> None:
+    for file in _files:
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_files)

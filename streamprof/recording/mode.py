@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -29,7 +29,16 @@ class _Kind(NamedTuple):
     needs_shield: bool
 
 
-@lru_cache(maxsize=4096)
+# By id, since an operator's own hash is Python code. `_known` keeps each id its operator's.
+_kinds: dict[int, _Kind] = {}
+_known: list[Any] = []
+
+
+def _learn(operator: Any) -> _Kind:
+    _known.append(operator)
+    return _kinds.setdefault(id(operator), _kind_of(operator))
+
+
 def _kind_of(operator: Any) -> _Kind:
     if type(operator) is not torch._ops.OpOverload:  # such as `torch.cond`
         return _Kind(operator.name(), operator, False, False, False, False)
@@ -46,7 +55,7 @@ class RecordingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, lock: threading.RLock, give_up: Callable[[Exception], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tracer: Tracer | None = None
         self._lock = lock
         self._give_up = give_up
@@ -68,7 +77,7 @@ class RecordingMode(TorchDispatchMode):
         """May be called again: leaving `inference_mode` undoes half of a push made inside it."""
         if self._thread is None:
             self._thread = threading.get_ident()
-            self.__enter__()
+            self.__enter__()  # type: ignore[no-untyped-call]
         elif self._thread != threading.get_ident() or _mode_keys_are_set():
             return
         for key in _MODE_KEYS:
@@ -85,7 +94,7 @@ class RecordingMode(TorchDispatchMode):
         )
         if not restored_later:
             self._thread = None
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def observe(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a piece of our bookkeeping, whose failure must never become the program's."""
@@ -104,9 +113,13 @@ class RecordingMode(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, run, is_view, is_native, is_ignored, needs_shield = _kind_of(func)
+        name, run, is_view, is_native, is_ignored, needs_shield = _kinds.get(id(func)) or _learn(
+            func
+        )
         kwargs = kwargs or {}
         tracer, call = self.tracer, None
+        caller = sys._getframe().f_back
+        inputs = (*args, *kwargs.values()) if kwargs else args
         try:
             if is_native and not types:
                 # The program's `__torch_function__` has seen this call, and must not see it twice.
@@ -114,20 +127,20 @@ class RecordingMode(TorchDispatchMode):
                     if self._shield.waiting:
                         self._shield.hook()
                     if tracer and not is_view:
-                        call = self.observe(tracer.before, args, kwargs)
+                        call = self.observe(tracer.before, caller, inputs)
                     began = perf_counter_ns()
                     result = run(*args, **kwargs)
                     if tracer and call:
                         self.observe(tracer.after, call, name, result, perf_counter_ns() - began)
                     elif tracer:
-                        self.observe(tracer.after_view, name, args, result)
+                        self.observe(tracer.after_view, caller, name, args, result)
                 if needs_shield:
                     self._shield.expect(result)
                 return result
             if tracer is None or is_ignored:
                 return run(*args, **kwargs)
             with DisableTorchFunction():
-                call = self.observe(tracer.before, args, kwargs)
+                call = self.observe(tracer.before, caller, inputs)
             began = perf_counter_ns()
             result = run(*args, **kwargs)
             with DisableTorchFunction():
@@ -136,7 +149,7 @@ class RecordingMode(TorchDispatchMode):
         except (RuntimeError, MemoryError) as error:
             if tracer:
                 with DisableTorchFunction():
-                    self.observe(tracer.failed, error, [args, *kwargs.values()])
+                    self.observe(tracer.failed, error, [inputs])
             raise
 
 

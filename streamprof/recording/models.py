@@ -6,6 +6,7 @@ import gc
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -60,6 +61,11 @@ class Models:
         for optimizer in found:
             if isinstance(optimizer, Optimizer) and hasattr(optimizer, "param_groups"):
                 self.label_optimizer(optimizer, origin)
+
+    @cached_property
+    def has_optimizer(self) -> bool:
+        """Whether there was one when this was first asked."""
+        return bool(_instances(Optimizer))
 
     def entered(self, module: Module, caller: ScopePath, origin: Origin) -> ScopePath:
         """The path of a module that is being called."""

@@ -101,7 +101,7 @@ class Recorder:
     @never_compiled
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         _leave_the_graph()
-        self._observe(lambda tracer: tracer.models.label_optimizer(optimizer, tracer.unseen()))
+        self._observe(lambda tracer: tracer.optimizer_stepped(optimizer))
         self._enter(self._scopes.get(thread_id()))
         self.steps.optimizer_stepped(optimizer)
         self._follow_window()

@@ -73,7 +73,8 @@ class BackwardShield:
         self.waiting = weakref.ref(outputs[1] if len(outputs) == 4 else outputs[0])
 
     def hook(self) -> None:
-        output, self.waiting = self.waiting and self.waiting(), None
+        output = None if self.waiting is None else self.waiting()
+        self.waiting = None
         if output is not None and output.grad_fn is not None:
             output.grad_fn.register_prehook(_hide_for_this_node)
 

@@ -9,9 +9,11 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from streamprof.errors import OutputError, StreamprofError, missing_extra
 from streamprof.events import Anomaly, Header, Note
-from streamprof.recording.journal import Journal
+from streamprof.recording.journal import UNSTAMPED, Journal
 from streamprof.recording.log_file import LogExistsError, LogFile, warn
 from streamprof.recording.ranks import current_rank, log_path
 from streamprof.recording.writer import encode_lines, session_end, session_start, status_after
@@ -112,7 +114,7 @@ class Session:
     def _write_start(self, journal: Journal) -> None:
         """Waits for the window, so that the log's time begins with it."""
         while self._unwritten_start:
-            journal.add(self._unwritten_start.pop())
+            journal.add(replace(self._unwritten_start.pop(), t=UNSTAMPED))
         journal.flush()
 
     def _stop_at_exit(self) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor, UntypedStorage
 
 from streamprof.events import TensorDeclare, TensorProduce, TensorRelease
@@ -33,7 +34,7 @@ _SPARSE_PARTS = {
 _MAX_WRAPPING = 4
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True, gc=False):
     """What is known of a storage's birth."""
 
     tid: int = 0
@@ -92,7 +93,8 @@ class Storages:
     def track(self, tensor: Tensor, origin: Origin) -> list[Tracked]:
         """The storages behind `tensor`. Those that are new or resized go into the log."""
         found = []
-        for part in _dense_parts(tensor):
+        is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+        for part in (tensor,) if is_dense else _dense_parts(tensor):
             try:
                 storage = part.untyped_storage()
                 tracked = self._live.get(storage._cdata)
@@ -174,9 +176,9 @@ def _layout(tensor: Tensor | None, size: int) -> tuple[str | None, tuple[int, ..
     """A view that does not cover its storage would make the rest look like padding."""
     if tensor is None:
         return None, None
-    width = tensor.element_size()
-    covers = tensor.numel() * width == size and not tensor.is_nested
-    return DTYPE_NAMES.get(tensor.dtype), tensor.size() if covers else (size // width,)
+    dtype = tensor.dtype
+    covers = not tensor.is_nested and tensor.nbytes == size
+    return DTYPE_NAMES.get(dtype), tensor.size() if covers else (size // dtype.itemsize,)
 
 
 def _dense_parts(tensor: Any, depth: int = 0) -> Iterator[Tensor]:

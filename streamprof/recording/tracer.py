@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from streamprof.events import Operator, Step, TensorUse
 from streamprof.recording.devices import Gpus, out_of_memory
@@ -22,6 +24,8 @@ from streamprof.recording.storages import DTYPE_NAMES, PLAIN_TYPES, Origin, Stor
 _current_node = torch._C._current_autograd_node
 _next_node_number = torch._C._autograd._get_sequence_nr
 _ACCUMULATE_GRAD: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_SCALARS = frozenset({int, float, bool, type(None)})
+_SEQUENCES = (list, tuple)
 
 
 class UserScope(NamedTuple):
@@ -29,6 +33,9 @@ class UserScope(NamedTuple):
 
     path: ScopePath = ()
     module: ScopePath = ()  # the part of a module's path that `path` already holds
+
+
+_NO_SCOPE = UserScope()
 
 
 class Call:
@@ -60,36 +67,40 @@ class Tracer:
         self._nodes = {self._tid: NodeSites(_next_node_number())}  # by thread
         self._logged_failure: str | None = None
 
-    def before(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def before(self, caller: FrameType | None, args: Sequence[Any]) -> Call:
         """Writes all that happened so far, in case the operator is the process's last."""
-        self.storages.release_dead()
-        call = self._locate()
-        self._journal.move_to(call.scope, call.tid)
-        call.used, call.shapes, call.dtypes = [], [], []
-        for value in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(value, Tensor):
-                self._read(value, call)
-                call.shapes.append(_shape(value))
-                call.dtypes.append(DTYPE_NAMES.get(value.dtype))
+        storages = self.storages
+        storages.release_dead()
+        call = self._locate(caller)
+        used: list[int] = []
+        shapes: list[tuple[int, ...]] = []
+        dtypes: list[str | None] = []
+        call.used, call.shapes, call.dtypes = used, shapes, dtypes
+        for value in args:
+            if type(value) in _SCALARS:
+                shapes.append(())
+                dtypes.append(None)
+            elif (tracked := storages.unchanged(value)) is not None and tracked.size:
+                used.append(tracked.id)
+                shapes.append(() if value.is_nested else value.shape)
+                dtypes.append(DTYPE_NAMES[value.dtype])
             else:
-                call.shapes.append(())
-                call.dtypes.append(None)
-                if isinstance(value, list | tuple):
-                    for tensor in _tensors(value):
-                        self._read(tensor, call)
+                for tensor in _tensors((value,)):
+                    self._read(tensor, call)
+                is_tensor = isinstance(value, Tensor)
+                shapes.append(_shape(value) if is_tensor else ())
+                dtypes.append(DTYPE_NAMES.get(value.dtype) if is_tensor else None)
         self._journal.flush()
         return call
 
     def after(self, call: Call, name: str, result: Any, nanoseconds: int) -> None:
         self.storages.release_dead()
-        outputs = [result] if isinstance(result, Tensor) else _tensors((result,))
+        outputs = (result,) if type(result) is Tensor else _tensors((result,))
         self._produce(outputs, call, name)
-        add = self._journal.add
+        journal = self._journal
         if call.used:
-            add(TensorUse(UNSTAMPED, tuple(call.used)))
-        while call.dtypes and call.dtypes[-1] is None:
-            del call.dtypes[-1], call.shapes[-1]
-        add(
+            journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
+        journal.add(
             Operator(
                 UNSTAMPED,
                 name,
@@ -101,34 +112,36 @@ class Tracer:
                 input_dtypes=tuple(call.dtypes),
             )
         )
-        self._journal.flush()
+        journal.flush()
 
-    def after_view(self, name: str, args: Sequence[Any], result: Any) -> None:
+    def after_view(
+        self, caller: FrameType | None, name: str, args: Sequence[Any], result: Any
+    ) -> None:
         """A view reads nothing, and mostly leaves no event. `reshape` and `to` may copy, though."""
         storages = self.storages
         storages.release_dead()
-        outputs = [result] if isinstance(result, Tensor) else _tensors((result,))
+        outputs = (result,) if type(result) is Tensor else _tensors((result,))
         if all(map(storages.unchanged, outputs)):
             node = _current_node()
             if type(node) is _ACCUMULATE_GRAD:  # it keeps a gradient by detaching it
                 self.models.label_gradient(node.variable, result, self.unseen())  # type: ignore[attr-defined]
             elif node is None and _next_node_number() != self._nodes[self._tid].next:
-                self._locate()
+                self._locate(caller)
             return
-        call = self._locate()
-        self._journal.move_to(call.scope, call.tid)
+        call = self._locate(caller)
         call.used = []
         if name != "aten::lift_fresh":  # by which `torch.tensor` and `from_numpy` hand theirs in
             for tensor in _tensors(args):
                 self._read(tensor, call)
-        if self._produce(outputs, call, name) and call.used:
+        last_input = storages.last_id
+        self._produce(outputs, call, name)
+        if call.used and storages.last_id != last_input:
             self._journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
         self._journal.flush()
 
     def resized(self, storage: UntypedStorage) -> None:
         self.storages.release_dead()
-        call = self._locate()
-        self._journal.move_to(call.scope, call.tid)
+        call = self._locate(sys._getframe())
         self.storages.resized(storage, self._origin(call, "resize_"))
         self._journal.flush()
 
@@ -142,8 +155,7 @@ class Tracer:
         if self._logged_failure is None:  # programs that search for a batch size fail often
             self.models.label_all(self.unseen())
         self._logged_failure = event.message
-        call = self._locate()
-        self._journal.move_to(call.scope, call.tid)
+        call = self._locate(sys._getframe())
         event.tid, event.stack = call.tid, self.sites.stack_of(call.site)
         self.report_reserved()
         self._journal.add(event)
@@ -153,7 +165,12 @@ class Tracer:
         self.storages.release_dead()
         self.report_reserved()
         self._steps.begun = True
+        self.sites.optimizer_site = None  # in case the last one raised
         self._journal.add(Step(UNSTAMPED, self._steps.number))
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self.sites.optimizer_site = None
+        self.models.label_optimizer(optimizer, self.unseen())
 
     def report_reserved(self) -> None:
         for event in self._gpus.changes():
@@ -163,15 +180,16 @@ class Tracer:
         """For a tensor that is found by its role, though no operator of ours made it."""
         return Origin(thread_id())
 
-    def _locate(self) -> Call:
+    def _locate(self, caller: FrameType | None) -> Call:
+        """Also opens the call's scope, and a step if one is due."""
         call = Call()
-        site = self.sites.at(sys._getframe(2))
+        node = _current_node()
+        site = self.sites.of_operator(caller, node is not None)
         call.tid = tid = thread_id()
         call.parameter = None
         number = _next_node_number()
         nodes = self._nodes.get(tid) or self._nodes.setdefault(tid, NodeSites(max(number - 1, 0)))
         tracked = number != nodes.next  # autograd has made a node for this operator
-        node = _current_node()
         if node is None:
             user = self._user_scopes.get(tid)
             module = site.module
@@ -179,7 +197,7 @@ class Tracer:
                 module, call.category = ("optimizer",), "optimizer"
             else:
                 call.category = "activation" if tracked or module else None
-                if not self._steps.begun and (tracked or (module and self._steps.number)):
+                if not self._steps.begun and self._begins_a_step(tracked, module):
                     self.begin_step()
             call.scope = module if user is None else within(user, module)
         else:
@@ -187,7 +205,14 @@ class Tracer:
         if tracked:
             nodes.made(number, site)
         call.site = site
+        self._journal.move_to(call.scope, tid)
         return call
+
+    def _begins_a_step(self, tracked: bool, module: ScopePath) -> bool:
+        if self._steps.number:
+            return tracked or bool(module)
+        # A lone step that nothing ends would keep `diagnose` from finding the loop's period.
+        return tracked and self.models.has_optimizer
 
     def _locate_backward(self, call: Call, site: Site, node: Any, nodes: NodeSites) -> Site:
         """Blames the forward call that made the node, unless a checkpoint is running it again."""
@@ -199,12 +224,13 @@ class Tracer:
             call.parameter = node.variable  # type: ignore[attr-defined]
             owner = self.storages.unchanged(call.parameter)
             module = () if owner is None else owner.module
+            site = self.sites.at(sys._getframe())
         else:
             # Numbers count per thread, and a GPU's thread runs nodes that the recorded one made.
             makers = nodes if site.under_backward_call else self._nodes[self._tid]
-            site = makers.of(node._sequence_nr()) or site
+            site = makers.of(node._sequence_nr()) or self.sites.at(sys._getframe())
             module = site.module
-        user = self._user_scopes.get(self._tid, UserScope()).path
+        user = self._user_scopes.get(self._tid, _NO_SCOPE).path
         call.scope = (
             (*user, *module) if user[-1:] == ("backward",) else (*user, "backward", *module)
         )
@@ -222,16 +248,12 @@ class Tracer:
         origin = Origin(call.tid, preexisting=True) if older else self._origin(call, None)
         call.used += [part.id for part in self.storages.track(tensor, origin) if part.size]
 
-    def _produce(self, outputs: list[Tensor], call: Call, name: str) -> bool:
-        """Says whether any output has other storage than the inputs."""
-        origin = self._origin(call, name)
-        fresh = False
+    def _produce(self, outputs: Sequence[Tensor], call: Call, name: str) -> None:
         for tensor in outputs:
-            for tracked in self.storages.track(tensor, origin):
-                fresh = fresh or tracked.id not in call.used
+            if self.storages.unchanged(tensor) is None:
+                self.storages.track(tensor, self._origin(call, name))
             if call.parameter is not None:
-                self.models.label_gradient(call.parameter, tensor, origin)
-        return fresh
+                self.models.label_gradient(call.parameter, tensor, self._origin(call, name))
 
     def _origin(self, call: Call, op: str | None) -> Origin:
         return Origin(call.tid, self.sites.stack_of(call.site), op, call.category)
@@ -256,9 +278,11 @@ thread_id = threading.get_ident
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
+        if type(value) in _SCALARS:
+            continue
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += _tensors(value)
     return found
 
