@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
@@ -14,68 +14,79 @@ from streamprof.text import OTHER
 MAX_ROWS = 2000
 
 HoldingsT = TypeVar("HoldingsT", bound=Holdings)
-_GroupKey = tuple[str, str, str, int | None]
+_Place = tuple[str, str | None, int | None]  # scope, category, stack
+
+
+class _Names:
+    """The tensors of one place. Places are few, but every tensor may have its own name."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+        self.repeats: Counter[str] = Counter()
 
 
 def attribute(
     result: HoldingsT, tensors: Sequence[Tensor], stacks: StackTable, top: int
 ) -> HoldingsT:
     """Fills `result` in from `tensors`, which come oldest first."""
-    sizes: dict[_GroupKey, int] = {}
-    repeats: Counter[_GroupKey] = Counter()
-    unpadded_of: dict[object, int | None] = {}
-    for tensor in tensors:
-        event, declaration, size = tensor.event, tensor.declaration, tensor.size
-        key = (
-            tensor.scope,
-            event.name or (declaration and declaration.name) or event.op or "",
-            category_of(event, declaration) or "",
-            event.stack,
-        )
-        if key in sizes:
-            sizes[key] += size
-            repeats[key] += 1
-        else:
-            sizes[key] = size
-        if event.preexisting:
-            result.preexisting_bytes += size
-        layout = (event.dtype, event.shape, event.unpadded)
-        if layout not in unpadded_of:
-            unpadded_of[layout] = unpadded_size(event)
-        unpadded = unpadded_of[layout]
-        if unpadded is not None and unpadded < size:
-            result.padding_bytes += size - unpadded
-
-    result.bytes, result.count = sum(sizes.values()), len(tensors)
-    result.by_scope, result.by_name, result.by_category = (
-        capped(_sum_by(sizes, column)) for column in range(3)
-    )
-    by_line: Counter[str] = Counter()
-    for stack, size in _sum_by(sizes, 3).items():
+    places = _by_place(tensors, result)
+    by_scope, by_category, by_line, by_name = (Counter[str]() for _ in range(4))
+    for (scope, category, stack), names in places.items():
+        size = sum(names.sizes.values())
+        by_scope[scope] += size
+        by_category[category or ""] += size
         by_line[stacks.line(stack)] += size
-    result.by_line = capped(by_line)
-    result.groups = [
-        Group(sizes[key], 1 + repeats[key], *key[:3], stacks.line(key[3]), key[3])
-        for key in heapq.nlargest(MAX_ROWS, sizes, key=sizes.__getitem__)
-    ]
-    if len(sizes) > MAX_ROWS:
+        by_name.update(names.sizes)
+    result.bytes, result.count = by_scope.total(), len(tensors)
+    result.by_scope, result.by_category = capped(by_scope), capped(by_category)
+    result.by_line, result.by_name = capped(by_line), capped(by_name)
+    result.groups = heapq.nlargest(MAX_ROWS, _groups(places, stacks), key=attrgetter("bytes"))
+    if rest := result.count - sum(group.count for group in result.groups):
         rest_bytes = result.bytes - sum(group.bytes for group in result.groups)
-        rest_count = result.count - sum(group.count for group in result.groups)
-        result.groups.append(Group(rest_bytes, rest_count, OTHER, OTHER))
+        result.groups.append(Group(rest_bytes, rest, OTHER, OTHER))
     result.tensors = [t.info() for t in heapq.nlargest(top, tensors, key=attrgetter("size"))]
     return result
 
 
-def _sum_by(sizes: dict[_GroupKey, int], column: int) -> dict:  # type: ignore[type-arg]
-    totals: dict[object, int] = {}
-    for key, size in sizes.items():
-        totals[key[column]] = totals.get(key[column], 0) + size
-    return totals
+def _by_place(tensors: Sequence[Tensor], totals: Holdings) -> dict[_Place, _Names]:
+    places: dict[_Place, _Names] = {}
+    last_layout: object = None
+    for tensor in tensors:
+        event, declaration, size = tensor.event, tensor.declaration, tensor.size
+        category = category_of(event, declaration) if tensor.category_code else None
+        place = (tensor.scope, category, event.stack)
+        names = places.get(place) or places.setdefault(place, _Names())
+        name = event.name or (declaration and declaration.name) or event.op or ""
+        if name in names.sizes:
+            names.sizes[name] += size
+            names.repeats[name] += 1
+        else:
+            names.sizes[name] = size
+        if event.preexisting:
+            totals.preexisting_bytes += size
+        layout = (event.shape, event.dtype, event.unpadded)
+        if layout != last_layout:
+            last_layout, unpadded = layout, unpadded_size(event)
+        if unpadded is not None and unpadded < size:
+            totals.padding_bytes += size - unpadded
+    return places
+
+
+def _groups(places: dict[_Place, _Names], stacks: StackTable) -> Iterator[Group]:
+    for (scope, category, stack), names in places.items():
+        line = stacks.line(stack)
+        for name in _largest(names.sizes):
+            count = 1 + names.repeats[name]
+            yield Group(names.sizes[name], count, scope, name, category or "", line, stack)
+
+
+def _largest(totals: dict[str, int]) -> list[str]:
+    return sorted(totals, key=totals.__getitem__, reverse=True)[:MAX_ROWS]
 
 
 def capped(totals: dict[str, int]) -> dict[str, int]:
     """The largest rows first, and the remainder as one row, so that the sum stays."""
-    rows = {key: totals[key] for key in heapq.nlargest(MAX_ROWS, totals, key=totals.__getitem__)}
+    rows = {key: totals[key] for key in _largest(totals)}
     if len(totals) > MAX_ROWS:
         rest = sum(totals.values()) - sum(rows.values())
         rows[OTHER] = rows.get(OTHER, 0) + rest

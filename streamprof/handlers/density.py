@@ -56,6 +56,7 @@ class DensityGrid:
         self._cells: Unsigned = np.zeros(0, np.uint64)
         # Differences along both axes, so that a box of any size touches only its corners.
         self._corners: Floats = np.zeros((0, 0))
+        self._narrow: Floats = np.zeros((0, 0))  # differences along the addresses only
         self._waiting: list[Boxes] = []
         self._waiting_count = 0
         self.count = 0
@@ -63,7 +64,7 @@ class DensityGrid:
     def fork(self) -> "DensityGrid":
         self._fold()
         twin = copy.copy(self)
-        twin._corners, twin._waiting = self._corners.copy(), []
+        twin._corners, twin._narrow, twin._waiting = self._corners.copy(), self._narrow.copy(), []
         return twin
 
     def add(self, boxes: Boxes) -> None:
@@ -80,7 +81,7 @@ class DensityGrid:
         if not boxes.size.all():
             boxes = boxes.where(boxes.size > 0)
         if not self.count:
-            self._corners = np.zeros((ROWS + 2, COLUMNS + 2))
+            self._corners, self._narrow = np.zeros((2, ROWS + 2, COLUMNS + 2))
         self.count += len(boxes.size)
         low = boxes.address
         high = low + np.minimum(boxes.size.view(np.uint64) - np.uint64(1), _TOP - low)
@@ -95,12 +96,14 @@ class DensityGrid:
         top = np.minimum(bottom + boxes.size / float(row_bytes), ROWS)
         left = elapsed(boxes.start, self._start) / bucket
         right = elapsed(boxes.end, self._start) / bucket
-        flat = self._corners.reshape(-1)
-        columns = [*_split(left, 1), *_split(right, -1)]
-        for row, row_weight in (*_split(bottom, 1), *_split(top, -1)):
-            row *= COLUMNS + 2
-            for column, column_weight in columns:
-                np.add.at(flat, row + column, row_weight * column_weight)
+        # Most boxes lie within one column, and need a quarter of the work.
+        column = left.astype(np.intp)
+        wide = np.flatnonzero(right > column + 1)
+        width = right - left
+        width[wide] = 0
+        _spread(self._narrow, bottom, top, [(column, width)])
+        edges = [*_split(left[wide], 1), *_split(right[wide], -1)]
+        _spread(self._corners, bottom[wide], top[wide], edges)
 
     def _rows_of(self, addresses: Unsigned) -> NDArray[np.intp] | None:
         cells = addresses >> np.uint64(self._address_shift)
@@ -118,18 +121,21 @@ class DensityGrid:
             last_rows.max() < len(self._cells) and (self._cells[last_rows] == high >> shift).all()
         )
 
-    def _coverage(self) -> Floats:
-        return self._corners.cumsum(axis=0).cumsum(axis=1)
+    def _by_column(self) -> Floats:
+        """Still as differences along the addresses."""
+        return self._corners.cumsum(axis=1) + self._narrow
 
-    def _store(self, coverage: Floats) -> None:
-        self._corners = np.diff(np.diff(coverage, axis=0, prepend=0), axis=1, prepend=0)
+    def _store(self, by_column: Floats) -> None:
+        self._narrow = by_column
+        self._corners.fill(0)
 
     def _fit_time(self, end: int) -> None:
         shift = shift_to_fit(end - self._start, COLUMNS)
         if shift > self._time_shift:
             doublings = shift - self._time_shift
+            starts = np.arange(0, COLUMNS + 2, min(2**doublings, COLUMNS + 2))
             merged = np.zeros_like(self._corners)
-            np.add.at(merged.T, np.arange(COLUMNS + 2) >> doublings, self._coverage().T)
+            merged[:, : len(starts)] = np.add.reduceat(self._by_column(), starts, axis=1)
             self._store(merged / 2.0**doublings)
             self._time_shift = shift
 
@@ -144,9 +150,13 @@ class DensityGrid:
             if cells is not None:
                 break
             shift += 1
-        merged = np.zeros_like(self._corners)
-        np.add.at(merged, np.searchsorted(cells, old), self._coverage()[: len(old)])
-        self._store(merged / 2.0 ** (shift - self._address_shift))
+        rows = np.searchsorted(cells, old)
+        # New cells above all the old ones, as a growing heap brings them, move no row.
+        if shift != self._address_shift or (rows != np.arange(len(old))).any():
+            merged = np.zeros_like(self._corners)
+            for row, coverage in zip(rows, self._by_column().cumsum(axis=0), strict=False):
+                merged[row] += coverage
+            self._store(np.diff(merged, axis=0, prepend=0) / 2.0 ** (shift - self._address_shift))
         self._cells, self._address_shift = cells, shift
 
     def result(self, end: int, packed: bool) -> Density | None:
@@ -155,7 +165,7 @@ class DensityGrid:
             return None
         self._fit_time(end)
         columns = ((end - self._start) >> self._time_shift) + 1
-        coverage = self._coverage()[: len(self._cells), :columns]
+        coverage = self._by_column().cumsum(axis=0)[: len(self._cells), :columns]
         # Rounds up, from an odd threshold, so that float noise never decides a level.
         levels = np.clip(coverage * LEVELS + 0.99937, 0, LEVELS).astype(np.uint8) + ord("0")
         return Density(
@@ -166,6 +176,15 @@ class DensityGrid:
             levels=[row.tobytes().decode() for row in levels],
             packed=packed,
         )
+
+
+def _spread(
+    grid: Floats, bottom: Floats, top: Floats, columns: list[tuple[NDArray[np.intp], Floats]]
+) -> None:
+    for row, row_weight in (*_split(bottom, 1), *_split(top, -1)):
+        row *= COLUMNS + 2
+        for column, column_weight in columns:
+            np.add.at(grid.reshape(-1), row + column, row_weight * column_weight)
 
 
 def _split(edges: Floats, sign: int) -> list[tuple[NDArray[np.intp], Floats]]:

@@ -1,8 +1,10 @@
 """Chunks as `rect` elements with MegEngine's `tag:` attributes, and the density of folded ones."""
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 
 from streamprof.render import svg
 from streamprof.render.axes import AddressAxis, TimeAxis
@@ -18,6 +20,11 @@ _LEAST_SIDE = 0.6  # so that no chunk is invisible
 _RUNS = re.compile(r"([1-8])\1*")
 _SIZE_TERMS = (("GB", 2**30), ("MB", 2**20), ("KB", 2**10), ("B", 1))
 _TIME_TERMS = (("s", 10**9), ("ms", 10**6), ("us", 10**3), ("ns", 1))
+
+
+@lru_cache(maxsize=256)
+def _size_words(size: int) -> tuple[str, str]:
+    return format_size(size), _terms(size, _SIZE_TERMS)
 
 
 def _terms(value: int, units: tuple[tuple[str, int], ...]) -> str:
@@ -55,8 +62,8 @@ class ChunkPainter:
         text_limit: int,
     ) -> None:
         self._snapshot, self._times, self._addresses = snapshot, times, addresses
-        self._device = svg.safe(shorten(device, text_limit))
-        self._text_limit = text_limit
+        self._safe = lru_cache(1024)(lambda words: svg.safe(shorten(words, text_limit)))
+        self._device = self._safe(device)
         self.limits = shade_limits(times.end - times.start)
 
     def rect(self, chunk: Chunk) -> str:
@@ -65,16 +72,14 @@ class ChunkPainter:
         width = max(self._times.x(chunk.end) - x, _LEAST_SIDE)
         height = max(chunk.size * self._addresses.scale, _LEAST_SIDE)
         y = self._addresses.y(chunk.addr, chunk.packed) - height
-        shade = SHADES[sum(duration >= limit for limit in self.limits)]
+        shade = SHADES[bisect_right(self.limits, duration)]
         style = ' stroke="#fff"' if width > 3 and height > 2.5 else ""
         style += ' fill-opacity=".6"' if chunk.view else ""
-        name, scope, layout = (
-            svg.safe(shorten(words, self._text_limit))
-            for words in (chunk.name, chunk.scope, chunk.layout)
-        )
+        name, scope, layout = map(self._safe, (chunk.name, chunk.scope, chunk.layout))
+        size, size_terms = _size_words(chunk.size)
         until = "still live" if chunk.live else f"for {format_time(duration, snapshot.clock)}"
         tooltip = (
-            f"{name or '(unnamed)'}\n{format_size(chunk.size)} {layout}\n"
+            f"{name or '(unnamed)'}\n{size} {layout}\n"
             f"from {snapshot.moment(chunk.start)}, {until}\n{scope}"
         )
         more = f' tag:scope="{scope}"' if scope else ""
@@ -82,14 +87,14 @@ class ChunkPainter:
         more += ' tag:packed="true"' if chunk.packed else ""
         label = ""
         if height >= 12 and width >= 70 and chunk.name and not chunk.view:
-            words = f"{chunk.name}, {format_size(chunk.size)}"
+            words = f"{chunk.name}, {size}"
             words = shorten(words, int((width - 8) / svg.CHARACTER_WIDTH))
             fill = "#fff" if shade in SHADES[-2:] else svg.INK
             label = svg.text(x + 4, y + height / 2 + 3.5, words, fill=fill, size=10)
         return (
             f'<rect x="{x:.2f}" y="{y:.2f}" width="{width:.2f}" height="{height:.2f}" '
             f'fill="{shade}"{style} tag:type="tensor" tag:name="{name}" '
-            f'tag:address="{chunk.addr:#x}" tag:size="{_terms(chunk.size, _SIZE_TERMS)}" '
+            f'tag:address="{chunk.addr:#x}" tag:size="{size_terms}" '
             f'tag:layout="{layout}" tag:produced="{_terms(chunk.start, _TIME_TERMS)}" '
             f'tag:erased="{_terms(chunk.end, _TIME_TERMS)}" '
             f'tag:duration="{_terms(duration, _TIME_TERMS)}" tag:device="{self._device}"{more}>'
