@@ -7,6 +7,7 @@ import pickle
 import threading
 import warnings
 import weakref
+from contextlib import nullcontext
 
 import pytest
 
@@ -247,6 +248,22 @@ def test_another_mode_sees_the_same_operators(path):
     with record(path), FlopCounterMode(display=False) as counter:
         torch.ones(2, 3) @ torch.ones(3, 5)
     assert counter.get_total_flops() == 2 * 2 * 3 * 5
+
+
+def test_a_window_may_open_and_close_inside_the_programs_own_mode(path):
+    from torch.utils._python_dispatch import _disable_current_modes
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with record(path, steps=range(1, 4)):
+        for number in range(6):
+            with FlopCounterMode(display=False) as counter:
+                with _disable_current_modes() if number == 2 else nullcontext():
+                    step()
+                    assert torch.ones(1).item() == 1
+                torch.ones(2, 3) @ torch.ones(3, 5)
+            assert counter.get_total_flops() == 2 * 2 * 3 * 5
+    assert [t["op"] for t in Log(path).born].count("aten::mm") == 3
+    assert torch._C._len_torch_dispatch_stack() == 0
 
 
 def test_another_threads_tensor_is_found_when_used_and_may_die_there(path):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C import DisableTorchFunction, DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from streamprof.recording.same_bits import SENSITIVE_BACKWARD, BackwardShield
 from streamprof.recording.tracer import Tracer
@@ -74,11 +74,15 @@ class RecordingMode(TorchDispatchMode):
         return False
 
     def switch_on(self) -> None:
-        """May be called again: leaving `inference_mode` undoes half of a push made inside it."""
+        """Goes to the bottom of the stack of modes, since the program may be inside one of its own.
+
+        May be called again: leaving `inference_mode` undoes half of a push made inside it.
+        """
+        modes = _get_current_dispatch_mode_stack()
         if self._thread is None:
             self._thread = threading.get_ident()
-            self.__enter__()  # type: ignore[no-untyped-call]
-        elif self._thread != threading.get_ident() or _mode_keys_are_set():
+            _replace_modes([self, *modes])
+        elif self not in modes or _mode_keys_are_set():
             return
         for key in _MODE_KEYS:
             torch._C._dispatch_tls_set_dispatch_key_included(key, True)
@@ -87,14 +91,13 @@ class RecordingMode(TorchDispatchMode):
     def switch_off(self) -> None:
         """Leaves the stack of modes, unless PyTorch would later restore a state that needs us."""
         self.tracer = None
-        if self._thread != threading.get_ident() or _get_current_dispatch_mode() is not self:
-            return
+        modes = _get_current_dispatch_mode_stack()
         restored_later = torch._C._current_autograd_node() is not None or (
             torch.is_inference_mode_enabled() and not self._pushed_in_inference_mode
         )
-        if not restored_later:
+        if self._thread == threading.get_ident() and self in modes and not restored_later:
             self._thread = None
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            _replace_modes([mode for mode in modes if mode is not self])
 
     def observe(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a piece of our bookkeeping, whose failure must never become the program's."""
@@ -151,6 +154,13 @@ class RecordingMode(TorchDispatchMode):
                 with DisableTorchFunction():
                     self.observe(tracer.failed, error, [inputs])
             raise
+
+
+def _replace_modes(modes: list[TorchDispatchMode]) -> None:
+    for _ in range(torch._C._len_torch_dispatch_stack()):
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def _mode_keys_are_set() -> bool:
