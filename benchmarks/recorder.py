@@ -85,7 +85,7 @@ def main():
     for nominal, size in SIZES.items():
         step, count = step_of(nominal, *size), max(3, 150 // nominal)
         plain, ours, theirs = [], [], []
-        for _ in range(benchmark.rounds):
+        for _ in range(2 * benchmark.rounds):
             plain.append(seconds(step, count))
             ours.append(recorded(step, count, benchmark.work) / plain[-1])
             theirs.append(profiled(step, count, benchmark.work) / plain[-1])

@@ -133,8 +133,9 @@ class RecordingMode(TorchDispatchMode):
                         call = self.observe(tracer.before, caller, inputs)
                     began = perf_counter_ns()
                     result = run(*args, **kwargs)
+                    took = perf_counter_ns() - began
                     if tracer and call:
-                        self.observe(tracer.after, call, name, result, perf_counter_ns() - began)
+                        self.observe(tracer.after, call, name, inputs, result, took)
                     elif tracer:
                         self.observe(tracer.after_view, caller, name, args, result)
                 if needs_shield:
@@ -146,8 +147,9 @@ class RecordingMode(TorchDispatchMode):
                 call = self.observe(tracer.before, caller, inputs)
             began = perf_counter_ns()
             result = run(*args, **kwargs)
+            took = perf_counter_ns() - began
             with DisableTorchFunction():
-                self.observe(tracer.after, call, name, result, perf_counter_ns() - began)
+                self.observe(tracer.after, call, name, inputs, result, took)
             return result
         except (RuntimeError, MemoryError) as error:
             if tracer:

@@ -47,7 +47,6 @@ _OURS_AND_TORCH = _folders(*streamprof.__path__, *torch.__path__)
 _PACKAGES = _folders(
     site.getusersitepackages(), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 )
-_OPTIMIZERS = os.path.join(os.path.dirname(torch.optim.__file__), "")
 _STANDARD = _folders(sysconfig.get_path("stdlib"))
 
 
@@ -90,21 +89,13 @@ class Sites:
         self._sites: dict[tuple[ScopePath, Lines, bool, bool], Site] = {}
         self._stacks: dict[Lines, int] = {}
         self._stacks_are_full = False
-        self.optimizer_site: Site | None = None  # of the `step` that is running
         self._memo = f"streamprof site {id(self)}"
 
     def of_operator(self, caller: FrameType | None, in_backward: bool) -> Site:
-        """`at`, with short cuts for the two places where most operators are called."""
-        if caller is None:  # a GPU's backward thread
-            return self.at(None)
-        code = caller.f_code
-        if code is _BACKWARD_CALL and in_backward:
+        """`at`, with a short cut for the engine's own operators."""
+        if in_backward and caller is not None and caller.f_code is _BACKWARD_CALL:
             return _IN_BACKWARD
-        if not code.co_filename.startswith(_OPTIMIZERS):
-            return self.at(caller)
-        if self.optimizer_site is None or not self.optimizer_site.in_optimizer:
-            self.optimizer_site = self.at(caller)
-        return self.optimizer_site
+        return self.at(caller)
 
     def at(self, frame: FrameType | None) -> Site:
         lines = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,7 @@ _current_node = torch._C._current_autograd_node
 _next_node_number = torch._C._autograd._get_sequence_nr
 _ACCUMULATE_GRAD: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _SCALARS = frozenset({int, float, bool, type(None)})
+_OPTIMIZERS = os.path.join(os.path.dirname(torch.optim.__file__), "")
 _SEQUENCES = (list, tuple)
 
 
@@ -41,15 +43,13 @@ _NO_SCOPE = UserScope()
 class Call:
     """An operator that is running."""
 
-    __slots__ = ("category", "dtypes", "parameter", "scope", "shapes", "site", "tid", "used")
+    __slots__ = ("category", "parameter", "scope", "site", "tid", "used")
     site: Site
     scope: ScopePath
     tid: int
     category: str | None
     parameter: Tensor | None  # whose gradient is being stored
     used: list[int]
-    shapes: list[tuple[int, ...]]
-    dtypes: list[str | None]
 
 
 class Tracer:
@@ -65,53 +65,48 @@ class Tracer:
         self.sites = Sites(journal, self._module_path)
         self._tid = thread_id()
         self._nodes = {self._tid: NodeSites(_next_node_number())}  # by thread
+        self._optimizer_call: Call | None = None
         self._logged_failure: str | None = None
 
     def before(self, caller: FrameType | None, args: Sequence[Any]) -> Call:
         """Writes all that happened so far, in case the operator is the process's last."""
         storages = self.storages
         storages.release_dead()
-        call = self._locate(caller)
-        used: list[int] = []
-        shapes: list[tuple[int, ...]] = []
-        dtypes: list[str | None] = []
-        call.used, call.shapes, call.dtypes = used, shapes, dtypes
+        # Most of a step's operators are the optimizer's, and they all have one place.
+        call = self._optimizer_call
+        in_torch_optim = caller is not None and caller.f_code.co_filename.startswith(_OPTIMIZERS)
+        if call is None or not in_torch_optim:
+            call = self._locate(caller)
+            if in_torch_optim and call.category == "optimizer":
+                self._optimizer_call = call
+        call.used = []
         for value in args:
             if type(value) in _SCALARS:
-                shapes.append(())
-                dtypes.append(None)
-            elif (tracked := storages.unchanged(value)) is not None and tracked.size:
-                used.append(tracked.id)
-                shapes.append(() if value.is_nested else value.shape)
-                dtypes.append(DTYPE_NAMES[value.dtype])
-            else:
+                continue
+            tracked = storages.unchanged(value)
+            if tracked is None:
                 for tensor in _tensors((value,)):
                     self._read(tensor, call)
-                is_tensor = isinstance(value, Tensor)
-                shapes.append(_shape(value) if is_tensor else ())
-                dtypes.append(DTYPE_NAMES.get(value.dtype) if is_tensor else None)
+            elif tracked.size:
+                call.used.append(tracked.id)
         self._journal.flush()
         return call
 
-    def after(self, call: Call, name: str, result: Any, nanoseconds: int) -> None:
+    def after(
+        self, call: Call, name: str, args: Sequence[Any], result: Any, nanoseconds: int
+    ) -> None:
         self.storages.release_dead()
         outputs = (result,) if type(result) is Tensor else _tensors((result,))
         self._produce(outputs, call, name)
         journal = self._journal
         if call.used:
             journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
-        journal.add(
-            Operator(
-                UNSTAMPED,
-                name,
-                tid=call.tid,
-                host_ns=nanoseconds,
-                self_host_ns=nanoseconds,
-                input_shapes=tuple(call.shapes),
-                output_shapes=tuple(map(_shape, outputs)),
-                input_dtypes=tuple(call.dtypes),
-            )
+        event = Operator(
+            UNSTAMPED, name, tid=call.tid, host_ns=nanoseconds, self_host_ns=nanoseconds
         )
+        if call.category != "optimizer":  # whose many operators only repeat the parameters' shapes
+            _describe(event, args, outputs)
+        journal.add(event)
         journal.flush()
 
     def after_view(
@@ -165,11 +160,11 @@ class Tracer:
         self.storages.release_dead()
         self.report_reserved()
         self._steps.begun = True
-        self.sites.optimizer_site = None  # in case the last one raised
+        self._optimizer_call = None  # in case the last one raised
         self._journal.add(Step(UNSTAMPED, self._steps.number))
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        self.sites.optimizer_site = None
+        self._optimizer_call = None
         self.models.label_optimizer(optimizer, self.unseen())
 
     def report_reserved(self) -> None:
@@ -182,7 +177,7 @@ class Tracer:
 
     def _locate(self, caller: FrameType | None) -> Call:
         """Also opens the call's scope, and a step if one is due."""
-        call = Call()
+        call, self._optimizer_call = Call(), None
         node = _current_node()
         site = self.sites.of_operator(caller, node is not None)
         call.tid = tid = thread_id()
@@ -285,6 +280,16 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, _SEQUENCES):
             found += _tensors(value)
     return found
+
+
+def _describe(event: Operator, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    shapes: list[tuple[int, ...]] = [()] * len(args)
+    dtypes: list[str | None] = [None] * len(args)
+    for position, value in enumerate(args):
+        if type(value) not in _SCALARS and isinstance(value, Tensor):
+            shapes[position], dtypes[position] = _shape(value), DTYPE_NAMES.get(value.dtype)
+    event.input_shapes, event.input_dtypes = tuple(shapes), tuple(dtypes)
+    event.output_shapes = tuple(map(_shape, outputs))
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
