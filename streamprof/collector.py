@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from streamprof.analysis.diagnosis import diagnosis_handlers
-from streamprof.events import EVENT_TYPES, Event, Operator, Scope, ScopeFinish
+from streamprof.events import EVENT_TYPES, Event, Operator, Scope, ScopeFinish, TensorProduce
 from streamprof.handlers.allocator import AllocatorHandler
 from streamprof.handlers.base import Handler
 from streamprof.handlers.chunks import ChunkFeed
@@ -38,7 +38,7 @@ class Collector:
         self._callbacks: dict[type, list[Callback]] = defaultdict(list)
         self._dispatch: dict[type, Callback] = dict.fromkeys(EVENT_TYPES.values(), _ignore)
         self._follows_tensors = False
-        self.wants_detail = False  # whether readers must emit every scope and operator
+        self.wants_detail = False  # whether readers must emit every event, and in full
 
         self.live = live = self.add(LiveState())
         self.index = self.add(LiveIndex(live, top))
@@ -71,7 +71,7 @@ class Collector:
         callbacks.append(callback)
         self._dispatch[kind] = callback if len(callbacks) == 1 else _in_turn(callbacks)
         self._follows_tensors |= kind in BOOKED_KINDS
-        self.wants_detail |= kind in (Operator, Scope, ScopeFinish)
+        self.wants_detail |= kind in (Operator, Scope, ScopeFinish, TensorProduce)
 
     def feed(self, events: Event | Iterable[Event]) -> None:
         """Takes one event or many. They are checked as a log's lines are, and left unchanged."""
@@ -101,7 +101,7 @@ class Collector:
             return
         for event in events:
             self.live.apply((event,), self._dispatch)
-            if isinstance(event, BOOKED_KINDS):
+            if type(event) in BOOKED_KINDS:
                 self._dispatch[type(event)](event)
 
     def snapshot(self) -> Snapshot:

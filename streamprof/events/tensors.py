@@ -37,6 +37,22 @@ class TensorProduce(TimedEvent, tag="produce"):
     block: Size | None = None  # the allocator's whole block, where `size` is the request
 
 
+class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True):
+    """The commonest `TensorProduce`, which is quicker to decode and to book. It reads like one."""
+
+    id: int
+    size: Size
+    addr: Size
+    device: str = "cpu"
+    name: str | None = None
+    tid: int = 0
+    dtype: str | None = None
+    shape: tuple[Size, ...] | None = None
+
+    strides = base = category = scope = stack = op = stream = unpadded = only = block = None
+    preexisting = False
+
+
 class TensorRelease(TimedEvent, tag="release"):
     """The tensor no longer holds memory."""
 

@@ -7,7 +7,7 @@ from typing import IO
 import msgspec
 
 from streamprof.handlers.base import Handler
-from streamprof.handlers.chunks import ChunkFeed, Placed, make_chunk
+from streamprof.handlers.chunks import ChunkFeed, Placed
 from streamprof.handlers.live import LiveState
 from streamprof.handlers.session import SessionHandler
 from streamprof.handlers.tensor import DeviceState
@@ -61,15 +61,11 @@ class AllChunks(Handler):
         return max(clock.origin + parse_time(self._since, self._session.header.clock), clock.start)
 
     def _keep(self, device: DeviceState, placed: Placed) -> None:
-        clock, first = self._live.clock, self.first
-        chunks = [
-            make_chunk(tensor, address, placed.packed, clock.now)
-            for tensor, address in zip(placed.tensors, placed.addresses, strict=True)
-            if tensor.size and (tensor.ended is None or tensor.ended >= first)
-        ]
-        self._spool.write(self._encoder.encode((device.name, chunks)) + b"\n")
+        first, chunks = self.first, map(placed.chunk, range(len(placed.tensors)))
+        kept = [chunk for chunk in chunks if chunk.size and chunk.end >= first]
+        self._spool.write(self._encoder.encode((device.name, kept)) + b"\n")
         spans = self.spans[device.name]
-        spans.update((chunk.packed, chunk.addr, chunk.addr + chunk.size) for chunk in chunks)
+        spans.update((chunk.packed, chunk.addr, chunk.addr + chunk.size) for chunk in kept)
         if len(spans) > _MAX_SPANS:
             slack = 0
             while len(spans := _coalesced(spans, slack)) > _MAX_SPANS // 2:

@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, cast
+from itertools import chain
+from typing import NamedTuple
 
 from streamprof.dtypes import canonical_dtype, contiguous_strides
 from streamprof.handlers.extent import ADDRESS_LIMIT
@@ -18,11 +19,31 @@ _MEGENGINE_ONLY = re.compile(r"Byte|Quantized\w+|U?[Ii]ntB\d")
 
 
 class Placed(NamedTuple):
-    """Tensors with their addresses, which are real or, if `packed`, of our choosing."""
+    """Tensors with their chunks. The addresses are real or, if `packed`, of our choosing."""
 
     tensors: list[Tensor]
-    addresses: list[int]
+    boxes: list[int]  # address, size, start and end of each in turn
     packed: bool
+
+    def chunk(self, row: int) -> Chunk:
+        tensor = self.tensors[row]
+        event = tensor.event
+        address, size, start, end = self.boxes[4 * row : 4 * row + 4]
+        return Chunk(
+            id=event.id,
+            name=tensor.name,
+            scope=tensor.scope,
+            addr=address,
+            size=size,
+            start=start,
+            end=end,
+            layout=layout_text(event.shape, event.strides, event.dtype),
+            category=tensor.category,
+            stack=event.stack,
+            live=tensor.ended is None,
+            view=tensor.owner is not None,
+            packed=self.packed,
+        )
 
 
 @lru_cache(maxsize=1024)
@@ -40,33 +61,11 @@ def layout_text(
     return "{" + f"{dims} {dtype}".rstrip() + "}"
 
 
-def make_chunk(tensor: Tensor, address: int, packed: bool, now: int) -> Chunk:
-    event = tensor.event
-    return Chunk(
-        id=event.id,
-        name=tensor.name,
-        scope=tensor.scope,
-        addr=address,
-        size=tensor.size,
-        start=event.t,
-        end=now if tensor.ended is None else tensor.ended,
-        layout=layout_text(event.shape, event.strides, event.dtype),
-        category=tensor.category,
-        stack=event.stack,
-        live=tensor.ended is None,
-        view=tensor.owner is not None,
-        packed=packed,
-    )
-
-
-def _with_addresses(tensors: list[Tensor]) -> Placed:
-    return Placed(tensors, cast(list[int], [tensor.address for tensor in tensors]), packed=False)
-
-
 class ChunkFeed:
     """Gives `listeners` the finished lifetimes, and anyone who asks the live ones."""
 
     def __init__(self, live: LiveState, index: LiveIndex) -> None:
+        self._clock = live.clock
         self._index = index
         self._packers: dict[DeviceState, Packer] = defaultdict(Packer)
         self._offsets: dict[DeviceState, dict[Tensor, int]] = defaultdict(dict)
@@ -74,28 +73,32 @@ class ChunkFeed:
         live.batch_listeners.append(self._take_batch)
 
     def _take_batch(self, device: DeviceState) -> None:
-        for placed in (_with_addresses(device.finished), self._pack(device)):
+        for placed in (Placed(device.finished, device.boxes, False), self._pack(device)):
             if placed.tensors:
                 for listener in self.listeners:
                     listener(device, placed)
 
     def _pack(self, device: DeviceState) -> Placed:
         packer, offsets = self._packers[device], self._offsets[device]
-        finished = Placed([], [], packed=True)
+        tensors, boxes = [], list[int]()
         for tensor in device.unplaced:
             if tensor in offsets:
                 offset = offsets.pop(tensor)
                 packer.give_back(offset, tensor.size)
-                finished.tensors.append(tensor)
-                finished.addresses.append(offset % ADDRESS_LIMIT)
+                tensors.append(tensor)
+                boxes += (offset % ADDRESS_LIMIT, tensor.size, tensor.event.t, tensor.ended or 0)
             elif tensor.size and tensor.event.only is None:
                 offsets[tensor] = packer.take(tensor.size)
-        return finished
+        return Placed(tensors, boxes, packed=True)
 
     def still_live(self, device: DeviceState) -> list[Placed]:
-        addressed = [t for t in self._index.by_birth(device) if t.address is not None]
-        offsets = self._offsets[device]
-        return [
-            _with_addresses([*addressed, *device.views.values()]),
-            Placed(list(offsets), [offset % ADDRESS_LIMIT for offset in offsets.values()], True),
-        ]
+        """They end at the present time."""
+        now, offsets = self._clock.now, self._offsets[device]
+        tensors, boxes, packed_boxes = [], list[int](), list[int]()
+        for tensor in chain(self._index.by_birth(device), device.views.values()):
+            if tensor.address is not None:
+                tensors.append(tensor)
+                boxes += (tensor.address, tensor.size, tensor.event.t, now)
+        for tensor, offset in offsets.items():
+            packed_boxes += (offset % ADDRESS_LIMIT, tensor.size, tensor.event.t, now)
+        return [Placed(tensors, boxes, packed=False), Placed(list(offsets), packed_boxes, True)]

@@ -19,10 +19,13 @@ _INT64 = "n" if struct.calcsize("n") == 8 else "q"  # the first converts much fa
 Ints = NDArray[np.int64]
 
 
-def int_bytes(values: Sequence[int | None], signed: bool = True) -> bytes:
+def int_bytes(values: Sequence[int]) -> bytes:
     """64-bit integers, several times as fast as `np.array` makes them from a list."""
-    code = _INT64 if signed else _INT64.upper()
-    return struct.Struct(f"{len(values)}{code}").pack(*values)
+    layout = struct.Struct(f"{len(values)}{_INT64}")
+    try:
+        return layout.pack(*values)
+    except struct.error:  # an address above 2^63 keeps its bits
+        return layout.pack(*(value - 2**64 if value >= 2**63 else value for value in values))
 
 
 def int_array(values: Sequence[int]) -> Ints:

@@ -1,5 +1,6 @@
 """The declarations of tensors that are not live, within fixed limits."""
 
+from collections import deque
 from itertools import islice
 
 from streamprof.events import TensorDeclare
@@ -15,17 +16,24 @@ class Declarations:
     def __init__(self, anomalies: Anomalies) -> None:
         self._anomalies = anomalies
         self.waiting: dict[int, TensorDeclare] = {}  # for their produce
-        self.retired: dict[int, TensorDeclare] = {}  # in case the id is produced again
+        # Those of released tensors, in case the id is produced again. They are put in a table
+        # only when a tensor comes without a declaration.
+        self.retiring: deque[TensorDeclare] = deque(maxlen=MAX_RETIRED)
+        self.retired: dict[int, TensorDeclare] = {}
         self._ids_return = False
 
     def recall(self, tensor_id: int) -> TensorDeclare | None:
-        declaration = self.retired.pop(tensor_id, None)
-        self._ids_return |= declaration is not None
-        return declaration
+        while self.retiring:
+            declaration = self.retiring.popleft()
+            self.retired[declaration.id] = declaration
+        self._ids_return |= tensor_id in self.retired
+        return self.retired.pop(tensor_id, None)
 
     def trim(self, produced: int) -> None:
         # Most logs never use an id twice. Remembering many names for them only costs time.
         limit = MAX_RETIRED if self._ids_return or produced < _TRIAL else _FEW_RETIRED
+        if self.retiring.maxlen != limit:
+            self.retiring = deque(self.retiring, limit)
         if len(self.retired) > 2 * limit:
             self.retired = _newest(self.retired, limit)
         if len(self.waiting) > MAX_WAITING:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamprof.handlers.base import Handler
-from streamprof.handlers.chunks import ChunkFeed, Placed, make_chunk
-from streamprof.handlers.curve import int_array, int_bytes, joined
+from streamprof.handlers.chunks import ChunkFeed, Placed
+from streamprof.handlers.curve import int_array, joined
 from streamprof.handlers.density import Boxes, DensityGrid
 from streamprof.handlers.live import LiveState
 from streamprof.handlers.tensor import DeviceState
@@ -47,14 +47,9 @@ class _Lane:
         twin.grid, twin.encoded, twin._boxes = self.grid.fork(), self.encoded[:], self._boxes[:]
         return twin
 
-    def add(self, placed: Placed, ends: bytes, now: int = 0) -> None:
-        tensors, addresses = placed.tensors, placed.addresses
-        boxes = Boxes(
-            np.frombuffer(int_bytes(addresses, signed=False), np.uint64),
-            int_array([tensor.size for tensor in tensors]),
-            int_array([tensor.event.t for tensor in tensors]),
-            np.frombuffer(ends, np.int64),
-        )
+    def add(self, placed: Placed) -> None:
+        address, size, start, end = int_array(placed.boxes).reshape(-1, 4).T
+        boxes = Boxes(address.view(np.uint64), size, start, end)
         large = _area(boxes) >= self._least_area
         rows = large.nonzero()[0]
         if len(rows) > EXACT_CHUNKS:
@@ -62,10 +57,7 @@ class _Lane:
             large[rows[EXACT_CHUNKS:]] = False
             rows = rows[:EXACT_CHUNKS]
         if len(rows):
-            self.encoded += [
-                _ENCODER.encode(make_chunk(tensors[row], addresses[row], self.packed, now))
-                for row in rows.tolist()
-            ]
+            self.encoded += [_ENCODER.encode(placed.chunk(row)) for row in rows.tolist()]
             self._boxes.append(boxes.where(rows))
             boxes = boxes.where(~large)
         self.grid.add(boxes)
@@ -100,8 +92,7 @@ class FlowHandler(Handler):
         return self._lanes[device, packed]
 
     def _take_finished(self, device: DeviceState, placed: Placed) -> None:
-        ends = int_bytes([tensor.ended for tensor in placed.tensors])
-        self._lane(device, placed.packed).add(placed, ends)
+        self._lane(device, placed.packed).add(placed)
 
     def report(self, snapshot: Snapshot) -> None:
         lanes: list[tuple[Flow, _Lane]] = []
@@ -110,7 +101,7 @@ class FlowHandler(Handler):
                 # Live tensors end at the snapshot's time, so they go into a copy.
                 lane = self._lane(device, placed.packed).fork()
                 if placed.tensors:
-                    lane.add(placed, int_bytes([snapshot.t]) * len(placed.tensors), snapshot.t)
+                    lane.add(placed)
                 lanes.append((snapshot.devices[name].flow, lane))
         # A lane with few chunks leaves its share to the others.
         lanes.sort(key=lambda pair: min(len(pair[1].encoded), EXACT_CHUNKS))

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from streamprof.errors import InputError
 from streamprof.events import DeviceInfo, Step, TensorDeclare, TensorProduce, TensorRelease
 from streamprof.events.base import INT64_MAX, NO_TIME, TimedEvent
+from streamprof.events.tensors import PlainProduce
 from streamprof.handlers.anomalies import Anomalies
 from streamprof.handlers.base import Handler
 from streamprof.handlers.declarations import Declarations
@@ -89,48 +90,49 @@ class LiveState(Handler):
         It is one loop because a call for each event would cost a fifth of a whole replay.
         """
         clock, tensors, watchers = self.clock, self.tensors, self.watchers
-        waiting, retired = self.names.waiting, self.names.retired
+        waiting, retiring, retired = self.names.waiting, self.names.retiring, self.names.retired
         innermost, no_scope = self.scopes.innermost, self.scopes.root
         now = clock.now
         clock.events += len(events)
         for event in events:
             kind = type(event)
-            if kind is TensorProduce:
-                t, tensor_id, size, address = event.t, event.id, event.size, event.addr
+            if kind is TensorDeclare:
+                t, tensor_id = event.t, event.id
+                now = t if t >= now else self._raise_time(event, now)
+                # With another name, it is meant for the id's next tensor.
+                if tensor_id in tensors and tensors[tensor_id].given_name in ("", event.name):
+                    self._redeclare(tensors[tensor_id], event)
+                else:
+                    waiting[tensor_id] = event
+
+            elif kind is PlainProduce or kind is TensorProduce:
+                t, tensor_id = event.t, event.id
                 now = t if t >= now else self._raise_time(event, now)
                 if tensor_id in tensors:
                     self._release_older(tensor_id, now)
                 declaration = waiting.pop(tensor_id, None)
-                if declaration is None and retired:
+                if declaration is None and (retiring or retired):
                     declaration = self.names.recall(tensor_id)
-                if event.scope is None:
+                if kind is PlainProduce or event.scope is None:
                     node = innermost.get(event.tid, no_scope)
                 else:
                     node = self.scopes.named(event.scope)
                 account = node.accounts.get(event.device) or self._open_account(node, event.device)
                 self.serial = serial = self.serial + 1
+                size, code = event.size, 0
                 tensor = tensors[tensor_id] = Tensor(
-                    event, declaration, size, address, serial, node.path, account, self.step
+                    event, declaration, size, event.addr, serial, node.path, account, self.step
                 )
-                if (
-                    size is None
-                    or address is None
-                    or address >= ADDRESS_LIMIT
-                    or event.strides is not None
-                    or event.base is not None
-                    or event.only is not None
-                ):
+                if kind is TensorProduce or (declaration and declaration.category):
                     if not self._place(tensor):
                         continue
-                    size = tensor.size
-                if event.category or event.preexisting or (declaration and declaration.category):
-                    tensor.category_code = self._category_code(category_of(event, declaration))
+                    size, code = tensor.size, tensor.category_code
                 account.live_bytes = held = account.live_bytes + size
                 if held > account.peak_bytes:
                     account.peak_bytes = held
                 device = account.device
                 device.live_bytes = total = device.live_bytes + size
-                device.changes += (now, size, tensor.category_code)
+                device.changes += (now, size, code)
                 if total > device.high_water:
                     device.high_water = total
                     if total > device.peak_bytes:
@@ -149,21 +151,22 @@ class LiveState(Handler):
                     )
                     continue
                 if freed.declaration is not None:
-                    retired[tensor_id] = freed.declaration
+                    retiring.append(freed.declaration)
                 if event.pending:
                     self._await_completion(freed)
                 if freed.shared and (freed := self._let_go(freed, now)) is None:
                     continue
                 freed.ended = now
-                size, account = freed.size, freed.account
+                size, address, account = freed.size, freed.address, freed.account
                 account.live_bytes -= size
                 device = account.device
                 device.live_bytes -= size
                 device.changes += (now, -size, freed.category_code)
-                if freed.address is None:
+                if address is None:
                     device.unplaced.append(freed)
                 else:
                     device.finished.append(freed)
+                    device.boxes += (address, size, freed.event.t, now)
                 if freed.serial <= device.peak_serial:
                     device.freed_since_peak.append(freed)
                 if freed.serial <= self._settled_serial:
@@ -172,15 +175,6 @@ class LiveState(Handler):
                 if watchers:
                     for watcher in watchers:
                         watcher.freed(freed)
-
-            elif kind is TensorDeclare:
-                t, tensor_id = event.t, event.id
-                now = t if t >= now else self._raise_time(event, now)
-                # With another name, it is meant for the id's next tensor.
-                if tensor_id in tensors and tensors[tensor_id].given_name in ("", event.name):
-                    self._redeclare(tensors[tensor_id], event)
-                else:
-                    waiting[tensor_id] = event
 
             else:
                 t = event.t
@@ -232,8 +226,17 @@ class LiveState(Handler):
         return self.categories.setdefault(category, len(self.categories))
 
     def _place(self, tensor: Tensor) -> bool:
-        """Works out an unusual tensor's extent and owner, and says whether it adds bytes."""
+        """Works out a tensor's category, extent and owner, and says whether it adds bytes."""
         event = tensor.event
+        if category := category_of(event, tensor.declaration):
+            tensor.category_code = self.categories.get(category) or self._category_code(category)
+        if (
+            event.size is not None
+            and event.addr is not None
+            and event.addr < ADDRESS_LIMIT
+            and event.strides is event.base is event.only is None
+        ):
+            return True
         address, size = extent_of(event, self.anomalies)
         tensor.address = None if event.only == "count" else address
         tensor.size = size or 0
@@ -268,6 +271,7 @@ class LiveState(Handler):
             holder.ended = t
             if holder.device.views.pop(holder.serial, None):
                 holder.device.finished.append(holder)
+                holder.device.boxes += (holder.address or 0, holder.size, holder.event.t, t)
         owner = holder.owner or holder
         owner.holders -= 1
         if not owner.counted:
@@ -299,7 +303,7 @@ class LiveState(Handler):
             if device.changes or device.finished:
                 for listener in self.batch_listeners:
                     listener(device)
-                device.changes, device.moves, device.finished, device.unplaced = [], [], [], []
+                device.begin_batch()
 
     def report(self, snapshot: Snapshot) -> None:
         snapshot.events = self.clock.events

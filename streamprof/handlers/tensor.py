@@ -111,11 +111,15 @@ class DeviceState:
         self.peak_tensor: Tensor | None = None  # the one whose birth made the peak
         self.freed_since_peak: list[Tensor] = []  # of those that were live at the peak
 
+        self.views: dict[int, Tensor] = {}  # live chunks that add no bytes, by serial
+        self.begin_batch()
+
+    def begin_batch(self) -> None:
         self.changes: list[int] = []  # time, change in bytes, category code, and so on
         self.moves: list[int] = []  # changes that the next one undoes in another category
         self.finished: list[Tensor] = []  # with an address
+        self.boxes: list[int] = []  # address, size, start and end of each of those
         self.unplaced: list[Tensor] = []  # without one: once when produced, once when freed
-        self.views: dict[int, Tensor] = {}  # live chunks that add no bytes, by serial
 
     def account(self, scope: str) -> ScopeAccount:
         if scope not in self.accounts and len(self.accounts) >= MAX_SCOPES:

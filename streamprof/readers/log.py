@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Union
 
 import msgspec
 import numpy as np
 
 from streamprof.errors import InputError
-from streamprof.events import EVENT_TYPES, Anomaly, Event
+from streamprof.events import EVENT_TYPES, Anomaly, Event, TensorProduce
 from streamprof.events.base import NO_TIME, TimedEvent
+from streamprof.events.tensors import PlainProduce
 from streamprof.readers.log_repair import (
     MAX_NESTING,
     repair_line,
@@ -22,8 +24,15 @@ MAX_LINE_BYTES = 16 * 1024 * 1024
 
 # These are rare, and need a look: at the version, or at values of any type and depth.
 _CHECKED_KINDS = ("header", "session_start", "device")
-_STRICT_TYPES = tuple(kind for name, kind in EVENT_TYPES.items() if name not in _CHECKED_KINDS)
-_STRICT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(Union[_STRICT_TYPES])  # noqa: UP007
+
+
+def _decoder(produce: type) -> msgspec.json.Decoder[Any]:
+    kinds = {**EVENT_TYPES, "produce": produce}
+    strict = tuple(kind for name, kind in kinds.items() if name not in _CHECKED_KINDS)
+    return msgspec.json.Decoder(Union[strict])  # noqa: UP007
+
+
+_STRICT, _PLAIN = _decoder(TensorProduce), _decoder(PlainProduce)
 _STRICT_FAILURES = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _KIND = re.compile(rb'"ev"\s*:\s*"')
 _FIRST_LINE = re.compile(rb'\s*\{[^\n]{0,4096}?"ev"\s*:\s*"')
@@ -40,7 +49,8 @@ def recognise_among_text(head: bytes) -> bool:
 class LogDecoder:
     """Takes bytes as they come, and gives the events of the lines that are whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, detail: bool = False) -> None:
+        self._decoders = [_STRICT] if detail else [_PLAIN, _STRICT]
         self._partial = bytearray()
         self._skipping = False  # the rest of an overlong line of program output
         self._lines = 0
@@ -91,10 +101,12 @@ class LogDecoder:
 
     def _decode(self, lines: bytearray) -> list[Event]:
         count = int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))
-        try:
-            events: list[Event] = _STRICT.decode_lines(lines)
-        except _STRICT_FAILURES:
-            events = []
+        events: list[Event] = []
+        for position, decoder in enumerate(self._decoders):
+            with suppress(*_STRICT_FAILURES):
+                events = decoder.decode_lines(lines)
+                self._decoders = self._decoders[position:]  # a log that needed more will again
+                break
         if len(events) == count:
             self._lines += count
         else:
@@ -132,7 +144,7 @@ def _latest_time(events: list[Event], otherwise: int) -> int:
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
-    decoder = LogDecoder()
+    decoder = LogDecoder(options.detail)
     for block in source.blocks():
         yield decoder.feed(block)
     yield decoder.finish()

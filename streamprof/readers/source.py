@@ -23,7 +23,7 @@ Progress = Callable[[int, int | None], None]  # bytes read, and in all if known
 class ReadOptions:
     """What the caller asks of a reader. A reader ignores what does not apply to it."""
 
-    detail: bool = False  # emit every scope and operator, not just what memory figures need
+    detail: bool = False  # emit every event in full, not just what memory figures need
     module: str | None = None  # which compiled module or plan, where there are several
     memory_space: int = 0
     needs_memory: bool = True  # refuse a trace that was recorded without memory events
