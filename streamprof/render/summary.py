@@ -2,7 +2,7 @@
 
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Reserved
-from streamprof.snapshot.holdings import Holdings
+from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings
 from streamprof.text import shorten
 from streamprof.units import format_size, format_time, plural
 
@@ -40,12 +40,8 @@ def place(snapshot: Snapshot, t: int, step: int | None, scope: str, width: int =
 def holder_lines(held: Holdings, rows: int = HOLDERS) -> list[str]:
     """The top holders, in each attribution that says something."""
     lines = []
-    for title, table, unnamed in (
-        ("scope", held.by_scope, "(no scope)"),
-        ("source line", held.by_line, "(no stack)"),
-        ("category", held.by_category, "(no category)"),
-        ("name", held.by_name, "(unnamed)"),
-    ):
+    for field, title, unnamed in ATTRIBUTIONS:
+        table: dict[str, int] = getattr(held, field)
         if not any(table) or (title == "category" and set(table) <= {"", "preexisting"}):
             continue
         lines.append(f"  held by {title}:")

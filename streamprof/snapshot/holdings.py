@@ -2,6 +2,14 @@
 
 from msgspec import Struct
 
+# The tables of `Holdings`: the field, its title, and the word for its empty key.
+ATTRIBUTIONS = (
+    ("by_scope", "scope", "(no scope)"),
+    ("by_line", "source line", "(no stack)"),
+    ("by_category", "category", "(no category)"),
+    ("by_name", "name", "(unnamed)"),
+)
+
 
 class TensorInfo(Struct, omit_defaults=True):
     """One tensor. `t` is when it was produced."""
