@@ -46,7 +46,7 @@ class Collector:
         self.session = self.add(SessionHandler())
         self.add(live.scopes)
         self.add(PeakHandler(live, self.index, top))
-        self.add(TimelineHandler(live))
+        self.timeline = self.add(TimelineHandler(live))
         self.add(FlowHandler(live, self.chunks))
         self.steps = self.add(StepsHandler(live))
         self.allocator = self.add(AllocatorHandler(live, self.index, top))

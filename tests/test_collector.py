@@ -42,6 +42,11 @@ def test_a_view_adds_nothing_and_keeps_its_base_alive_under_the_bases_name():
     assert (device.peak.by_name, device.live_count) == ({"base": 100, "new": 1}, 2)
 
 
+def test_a_view_is_on_its_bases_device():
+    snapshot = snapshot_of([TensorProduce(0, 1, 8, device="cuda:0"), TensorProduce(1, 2, base=1)])
+    assert list(snapshot.devices) == ["cuda:0"]
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "strides", "size", "below"),
     [

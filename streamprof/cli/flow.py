@@ -62,6 +62,7 @@ def command(
     with scratch_file() as spool:
         chunks = AllChunks(collector.live, collector.chunks, collector.session, spool, since)
         collector.add(chunks)
+        collector.timeline.start = lambda: chunks.first
         options = ReadOptions(module=module, memory_space=memory_space)
         snapshot = common.load(file, collector, options, until=until)
         if chunks.first > snapshot.t:

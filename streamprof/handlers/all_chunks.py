@@ -11,7 +11,6 @@ from streamprof.handlers.chunks import ChunkFeed, Placed
 from streamprof.handlers.live import LiveState
 from streamprof.handlers.session import SessionHandler
 from streamprof.handlers.tensor import DeviceState
-from streamprof.handlers.timeline import TimelineHandler
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk
 from streamprof.units import parse_time
@@ -48,7 +47,6 @@ class AllChunks(Handler):
         self._spool = spool
         self._since = since
         self._encoder = msgspec.json.Encoder()
-        self._timeline = TimelineHandler(live, lambda: self.first)  # as fine as the window allows
         self.spans: dict[str, set[Span]] = defaultdict(set)  # the addresses in use, by device
         feed.listeners.append(self._keep)
 
@@ -73,7 +71,6 @@ class AllChunks(Handler):
             self.spans[device.name] = spans
 
     def report(self, snapshot: Snapshot) -> None:
-        self._timeline.report(snapshot)
         for device in self._live.devices.values():
             for placed in self._feed.still_live(device):
                 self._keep(device, placed)

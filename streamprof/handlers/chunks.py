@@ -24,6 +24,7 @@ class Placed(NamedTuple):
     tensors: list[Tensor]
     boxes: list[int]  # address, size, start and end of each in turn
     packed: bool
+    live: bool = False
 
     def chunk(self, row: int) -> Chunk:
         tensor = self.tensors[row]
@@ -40,7 +41,7 @@ class Placed(NamedTuple):
             layout=layout_text(event.shape, event.strides, event.dtype),
             category=tensor.category,
             stack=event.stack,
-            live=tensor.ended is None,
+            live=self.live,
             view=tensor.owner is not None,
             packed=self.packed,
         )
@@ -101,4 +102,7 @@ class ChunkFeed:
                 boxes += (tensor.address, tensor.size, tensor.event.t, now)
         for tensor, offset in offsets.items():
             packed_boxes += (offset % ADDRESS_LIMIT, tensor.size, tensor.event.t, now)
-        return [Placed(tensors, boxes, packed=False), Placed(list(offsets), packed_boxes, True)]
+        return [
+            Placed(tensors, boxes, packed=False, live=True),
+            Placed(list(offsets), packed_boxes, packed=True, live=True),
+        ]

@@ -19,17 +19,14 @@ _INT64 = "n" if struct.calcsize("n") == 8 else "q"  # the first converts much fa
 Ints = NDArray[np.int64]
 
 
-def int_bytes(values: Sequence[int]) -> bytes:
-    """64-bit integers, several times as fast as `np.array` makes them from a list."""
+def int_array(values: Sequence[int]) -> Ints:
+    """Several times as fast as `np.array` on a list of Python integers."""
     layout = struct.Struct(f"{len(values)}{_INT64}")
     try:
-        return layout.pack(*values)
+        packed = layout.pack(*values)
     except struct.error:  # an address above 2^63 keeps its bits
-        return layout.pack(*(value - 2**64 if value >= 2**63 else value for value in values))
-
-
-def int_array(values: Sequence[int]) -> Ints:
-    return np.frombuffer(int_bytes(values), np.int64)
+        packed = layout.pack(*(value - 2**64 if value >= 2**63 else value for value in values))
+    return np.frombuffer(packed, np.int64)
 
 
 def joined(*tables: Iterable[Any]) -> list[Any]:

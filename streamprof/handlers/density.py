@@ -86,12 +86,12 @@ class DensityGrid:
         low = boxes.address
         high = low + np.minimum(boxes.size.view(np.uint64) - np.uint64(1), _TOP - low)
         self._fit_time(int(boxes.end.max()))
-        rows = self._rows_of(low)
-        if rows is None or not self._covers(rows, low, high):
+        rows = self._rows_of(low, high)
+        if rows is None:
             self._fit_addresses(low, high)
             rows = np.searchsorted(self._cells, low >> np.uint64(self._address_shift))
         row_bytes, bucket = 1 << self._address_shift, float(1 << self._time_shift)
-        bottom: Floats = (low & np.uint64(row_bytes - 1)) / float(row_bytes)
+        bottom: Floats = (low & np.uint64(row_bytes - 1)).view(np.int64) / float(row_bytes)
         bottom += rows
         top = np.minimum(bottom + boxes.size / float(row_bytes), ROWS)
         left = elapsed(boxes.start, self._start) / bucket
@@ -105,21 +105,23 @@ class DensityGrid:
         edges = [*_split(left[wide], 1), *_split(right[wide], -1)]
         _spread(self._corners, bottom[wide], top[wide], edges)
 
-    def _rows_of(self, addresses: Unsigned) -> NDArray[np.intp] | None:
-        cells = addresses >> np.uint64(self._address_shift)
-        rows = np.searchsorted(self._cells, cells)
-        known = rows.max() < len(self._cells) and (self._cells[rows] == cells).all()
-        return rows if known else None
-
-    def _covers(self, rows: NDArray[np.intp], low: Unsigned, high: Unsigned) -> bool:
-        shift = np.uint64(self._address_shift)
-        further = (high >> shift) - (low >> shift)
-        if further.max() >= ROWS:
-            return False
-        last_rows = rows + further.astype(np.intp)
-        return bool(
-            last_rows.max() < len(self._cells) and (self._cells[last_rows] == high >> shift).all()
+    def _rows_of(self, low: Unsigned, high: Unsigned) -> NDArray[np.intp] | None:
+        """Each box's first row; None unless there are rows for all that the boxes touch."""
+        if not len(self._cells):
+            return None
+        first, last = (address >> np.uint64(self._address_shift) for address in (low, high))
+        # Evenly spaced rows, as those of one heap are, need no search.
+        rows = (first - self._cells[0]).view(np.int64)
+        if int(self._cells[-1] - self._cells[0]) >= len(self._cells):
+            rows = np.searchsorted(self._cells, first)
+        last_rows = rows + (last - first).view(np.int64)
+        covered = (
+            (self._cells.take(rows, mode="clip") == first).all()
+            and (self._cells.take(last_rows, mode="clip") == last).all()
+            and rows.min() >= 0
+            and last_rows.max() < len(self._cells)
         )
+        return rows if covered else None
 
     def _by_column(self) -> Floats:
         """Still as differences along the addresses."""

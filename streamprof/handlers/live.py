@@ -3,7 +3,7 @@
 This is the hot path. Most tensors die young, so an event costs a few dictionary operations
 here, and other handlers learn of it in the cheapest way that serves them:
 
-- `batch_listeners` get a device's changes, hundreds at a time, for NumPy;
+- `batch_listeners` get a device's finished lifetimes, hundreds at a time, for NumPy;
 - `survivor_listeners` get only the tensors that are still live when someone calls `settle`;
 - `watchers` get every allocation and free at once, and should join only when the input needs it.
 """
@@ -65,7 +65,9 @@ class LiveState(Handler):
         self.batch_listeners: list[Callable[[DeviceState], None]] = []
         self.survivor_listeners: list[SurvivorListener] = []
         self.watchers: list[Watcher] = []
+        self.begin_slice: Callable[[int], int] = lambda now: INT64_MAX  # gives the slice's end
 
+        self._slice_end = NO_TIME
         self._settled_serial = 0
         self._orphans: dict[int, Tensor] = {}  # released, but kept by a view; by serial
 
@@ -92,59 +94,67 @@ class LiveState(Handler):
         clock, tensors, watchers = self.clock, self.tensors, self.watchers
         waiting, retiring, retired = self.names.waiting, self.names.retiring, self.names.retired
         innermost, no_scope = self.scopes.innermost, self.scopes.root
-        now = clock.now
+        now, slice_end = clock.now, self._slice_end
         clock.events += len(events)
         for event in events:
             kind = type(event)
             if kind is TensorDeclare:
                 t, tensor_id = event.t, event.id
-                now = t if t >= now else self._raise_time(event, now)
+                now = t if t >= now else self._advance(event, now)[0]
                 # With another name, it is meant for the id's next tensor.
                 if tensor_id in tensors and tensors[tensor_id].given_name in ("", event.name):
+                    now, slice_end = self._advance(event, now)
                     self._redeclare(tensors[tensor_id], event)
                 else:
                     waiting[tensor_id] = event
 
             elif kind is PlainProduce or kind is TensorProduce:
-                t, tensor_id = event.t, event.id
-                now = t if t >= now else self._raise_time(event, now)
+                if event.t < now or (now := event.t) >= slice_end:
+                    now, slice_end = self._advance(event, now)
+                tensor_id = event.id
                 if tensor_id in tensors:
                     self._release_older(tensor_id, now)
                 declaration = waiting.pop(tensor_id, None)
                 if declaration is None and (retiring or retired):
                     declaration = self.names.recall(tensor_id)
-                if kind is PlainProduce or event.scope is None:
-                    node = innermost.get(event.tid, no_scope)
-                else:
-                    node = self.scopes.named(event.scope)
-                account = node.accounts.get(event.device) or self._open_account(node, event.device)
+                node, name = innermost.get(event.tid, no_scope), event.device
+                if kind is TensorProduce:
+                    if event.scope is not None:
+                        node = self.scopes.named(event.scope)
+                    if event.base in tensors:
+                        name = tensors[event.base].device.name
+                account = node.accounts.get(name) or self._open_account(node, name)
                 self.serial = serial = self.serial + 1
-                size, code = event.size, 0
+                size, device = event.size, account.device
                 tensor = tensors[tensor_id] = Tensor(
                     event, declaration, size, event.addr, serial, node.path, account, self.step
                 )
                 if kind is TensorProduce or (declaration and declaration.category):
                     if not self._place(tensor):
                         continue
-                    size, code = tensor.size, tensor.category_code
+                    size = tensor.size
+                    if tensor.category_code:
+                        device.count_category(tensor.category_code, size)
                 account.live_bytes = held = account.live_bytes + size
                 if held > account.peak_bytes:
                     account.peak_bytes = held
-                device = account.device
                 device.live_bytes = total = device.live_bytes + size
-                device.changes += (now, size, code)
+                if total > device.slice_high:
+                    device.slice_high = total
+                    if device.by_category:
+                        device.by_category_at_high = tuple(device.by_category)
                 if total > device.high_water:
                     device.high_water = total
                     if total > device.peak_bytes:
-                        _set_peak(device, tensor)
+                        device.set_peak(tensor)
                 if watchers:
                     for watcher in watchers:
                         watcher.allocated(tensor)
 
             elif kind is TensorRelease:
-                t, tensor_id = event.t, event.id
-                now = t if t >= now else self._raise_time(event, now)
-                freed = tensors.pop(tensor_id, None)
+                if event.t < now or (now := event.t) >= slice_end:
+                    now, slice_end = self._advance(event, now)
+                freed = tensors.pop(event.id, None)
                 if freed is None:
                     self.anomalies.repaired(
                         "unknown_release", "a release named no live tensor and was ignored"
@@ -156,13 +166,16 @@ class LiveState(Handler):
                     self._await_completion(freed)
                 if freed.shared and (freed := self._let_go(freed, now)) is None:
                     continue
-                freed.ended = now
                 size, address, account = freed.size, freed.address, freed.account
                 account.live_bytes -= size
                 device = account.device
-                device.live_bytes -= size
-                device.changes += (now, -size, freed.category_code)
+                device.live_bytes = total = device.live_bytes - size
+                if total < device.slice_low:
+                    device.slice_low = total
+                if freed.category_code:
+                    device.by_category[freed.category_code] -= size
                 if address is None:
+                    freed.ended = now
                     device.unplaced.append(freed)
                 else:
                     device.finished.append(freed)
@@ -173,6 +186,7 @@ class LiveState(Handler):
                     for listener in self.survivor_listeners:
                         listener.survivor_freed(freed)
                 if watchers:
+                    freed.ended = now
                     for watcher in watchers:
                         watcher.freed(freed)
 
@@ -181,14 +195,18 @@ class LiveState(Handler):
                 if t == NO_TIME:
                     clock.events -= 1
                 else:
-                    clock.now = now = t if t >= now else self._raise_time(event, now)
+                    clock.now = now = t if t >= now else self._advance(event, now)[0]
                 dispatch[kind](event)
         clock.now = now
 
-    def _raise_time(self, event: TimedEvent, now: int) -> int:
-        self.anomalies.note("Times that ran backwards were raised to the latest one.")
-        event.t = now
-        return now
+    def _advance(self, event: TimedEvent, now: int) -> tuple[int, int]:
+        """The event's time, which never runs backwards, and the end of its slice."""
+        if event.t < now:
+            self.anomalies.note("Times that ran backwards were raised to the latest one.")
+            event.t = now
+        if event.t >= self._slice_end:
+            self._slice_end = self.begin_slice(event.t)
+        return event.t, self._slice_end
 
     def _release_older(self, tensor_id: int, now: int) -> None:
         self.anomalies.repaired(
@@ -212,9 +230,9 @@ class LiveState(Handler):
         tensor.declaration = declaration
         old, new = tensor.category_code, self._category_code(tensor.category)
         if tensor.counted and new != old:
-            t, tensor.category_code = declaration.t, new
-            tensor.device.changes += (t, -tensor.size, old, t, tensor.size, new)
-            tensor.device.moves.append(len(tensor.device.changes) // 3 - 2)
+            tensor.category_code = new
+            tensor.device.count_category(old, -tensor.size)
+            tensor.device.count_category(new, tensor.size)
 
     def _open_account(self, node: ScopeNode, device: str) -> ScopeAccount:
         account = node.accounts[device] = self.device(device).account(fold_counters(node.path))
@@ -268,7 +286,6 @@ class LiveState(Handler):
     def _let_go(self, holder: Tensor, t: int) -> Tensor | None:
         """Takes one holder off shared memory. Returns its owner if that frees it."""
         if not holder.counted:
-            holder.ended = t
             if holder.device.views.pop(holder.serial, None):
                 holder.device.finished.append(holder)
                 holder.device.boxes += (holder.address or 0, holder.size, holder.event.t, t)
@@ -298,9 +315,9 @@ class LiveState(Handler):
                 listener.survived(survivors)
 
     def flush(self) -> None:
-        """Hands each device's changes to `batch_listeners`."""
+        """Hands each device's finished lifetimes to `batch_listeners`."""
         for device in self.devices.values():
-            if device.changes or device.finished:
+            if device.finished or device.unplaced:
                 for listener in self.batch_listeners:
                     listener(device)
                 device.begin_batch()
@@ -314,12 +331,3 @@ class LiveState(Handler):
             name: Device(live_bytes=state.live_bytes, capacity=state.capacity, model=state.model)
             for name, state in self.devices.items()
         }
-
-
-def _set_peak(device: DeviceState, tensor: Tensor) -> None:
-    if device.live_bytes > INT64_MAX:
-        raise InputError(f"live bytes on {device.name!r} pass 2^63; check the input's sizes")
-    device.peak_bytes = device.live_bytes
-    device.peak_serial = tensor.serial
-    device.peak_tensor = tensor
-    device.freed_since_peak.clear()

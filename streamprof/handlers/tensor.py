@@ -5,8 +5,9 @@ from __future__ import annotations
 from msgspec import Struct
 
 from streamprof.dtypes import dtype_bits, unpadded_bytes
+from streamprof.errors import InputError
 from streamprof.events import TensorDeclare, TensorProduce
-from streamprof.events.base import NO_TIME
+from streamprof.events.base import INT64_MAX, NO_TIME
 from streamprof.snapshot.holdings import TensorInfo
 from streamprof.text import OTHER
 
@@ -25,7 +26,7 @@ class Tensor(Struct, eq=False, gc=False):
     account: ScopeAccount
     step: int | None
     category_code: int = 0
-    ended: int | None = None
+    ended: int | None = None  # set only for watchers, and where it has no address
     shared: bool = False  # it is a view or has had one, so its release needs care
     holders: int = 1
     owner: Tensor | None = None  # whose memory a view shares
@@ -104,6 +105,11 @@ class DeviceState:
         self.model: str | None = None
         self.live_bytes = 0
         self.accounts: dict[str, ScopeAccount] = {}
+        self.by_category: list[int] = []  # bytes by category code; the one for none is not kept
+
+        # The extremes within the timeline's current slice.
+        self.slice_low = self.slice_high = 0
+        self.by_category_at_high: tuple[int, ...] = ()
 
         self.high_water = -1  # the most live bytes since the step began
         self.peak_bytes = -1
@@ -115,11 +121,21 @@ class DeviceState:
         self.begin_batch()
 
     def begin_batch(self) -> None:
-        self.changes: list[int] = []  # time, change in bytes, category code, and so on
-        self.moves: list[int] = []  # changes that the next one undoes in another category
         self.finished: list[Tensor] = []  # with an address
         self.boxes: list[int] = []  # address, size, start and end of each of those
         self.unplaced: list[Tensor] = []  # without one: once when produced, once when freed
+
+    def count_category(self, code: int, size: int) -> None:
+        if code:
+            if code >= len(self.by_category):
+                self.by_category += [0] * (code + 1 - len(self.by_category))
+            self.by_category[code] += size
+
+    def set_peak(self, tensor: Tensor) -> None:
+        if self.live_bytes > INT64_MAX:
+            raise InputError(f"live bytes on {self.name!r} pass 2^63; check the input's sizes")
+        self.peak_bytes, self.peak_serial, self.peak_tensor = self.live_bytes, tensor.serial, tensor
+        self.freed_since_peak.clear()
 
     def account(self, scope: str) -> ScopeAccount:
         if scope not in self.accounts and len(self.accounts) >= MAX_SCOPES:

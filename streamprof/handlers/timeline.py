@@ -1,74 +1,76 @@
-"""Live bytes over time, by category."""
+"""Live bytes over time, by category.
 
+The live state keeps each device's lowest and highest level within a slice of time. Slices end
+where the curve's buckets do, so there is work here for each bucket, not for each event.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
 
 from streamprof.handlers.base import Handler
-from streamprof.handlers.curve import Curve, Ints, int_bytes
+from streamprof.handlers.curve import BUCKETS, Curve, int_array, shift_to_fit
 from streamprof.handlers.live import LiveState
 from streamprof.handlers.tensor import DeviceState
 from streamprof.snapshot import Snapshot
-from streamprof.snapshot.history import Timeline
 
-_CHANGE_BYTES = 3 * 8
-_CHANGES_AT_ONCE = 16384  # NumPy needs this many to be worth calling
+_POINTS_AT_ONCE = 3000
 
-
-class _DeviceTimeline:
-    def __init__(self, start: int) -> None:
-        self._curve = Curve(start)
-        self._levels: Ints = np.zeros(0, np.int64)  # by category code
-        self._changes = bytearray()
-        self._moves: list[int] = []
-
-    def add(self, device: DeviceState, categories: int) -> None:
-        waiting = len(self._changes) // _CHANGE_BYTES
-        self._moves += (waiting + row for row in device.moves)
-        self._changes += int_bytes(device.changes)
-        if waiting >= _CHANGES_AT_ONCE:
-            self._fold(categories)
-
-    def _fold(self, categories: int) -> None:
-        times, changes, codes = np.frombuffer(self._changes, np.int64).reshape(-1, 3).T
-        if categories == 1:
-            levels = changes.reshape(-1, 1)
-        else:
-            levels = np.zeros((len(times), categories), np.int64)
-            levels[np.arange(len(times)), codes] = changes
-        levels[0, : len(self._levels)] += self._levels
-        levels = levels.cumsum(axis=0)
-        self._levels = levels[-1].copy()
-        if self._moves:
-            times, levels = np.delete(times, self._moves), np.delete(levels, self._moves, axis=0)
-        self._curve.add(times, levels)
-        self._changes, self._moves = bytearray(), []
-
-    def result(self, end: int, names: list[str]) -> Timeline:
-        if self._changes:
-            self._fold(len(names))
-        return self._curve.timeline(end, names)
+_Point = tuple[int, int, tuple[int, ...]]  # time, level, and the bytes of each category
 
 
 class TimelineHandler(Handler):
-    """The buckets are spent on the time from `start()` on; by default, on the whole trace."""
+    """Set `start` before the first event, to spend the buckets on the time from then on."""
 
-    def __init__(self, live: LiveState, start: Callable[[], int] | None = None) -> None:
+    def __init__(self, live: LiveState) -> None:
         self._live = live
-        self._start = start or (lambda: live.clock.start)
-        self._timelines: dict[DeviceState, _DeviceTimeline] = {}
-        live.batch_listeners.append(self._take_batch)
+        self.start: Callable[[], int] = lambda: live.clock.start
+        self._slice_start = 0
+        self._points: dict[DeviceState, list[_Point]] = defaultdict(list)
+        self._curves: dict[DeviceState, Curve] = {}
+        live.begin_slice = self._begin_slice
 
-    def _of(self, device: DeviceState) -> _DeviceTimeline:
-        if device not in self._timelines:
-            self._timelines[device] = _DeviceTimeline(self._start())
-        return self._timelines[device]
+    def _begin_slice(self, now: int) -> int:
+        self._close_slice()
+        self._slice_start, start = now, self.start()
+        if now < start:
+            return start
+        shift = shift_to_fit(now - start, BUCKETS)
+        return start + (((now - start >> shift) + 1) << shift)
 
-    def _take_batch(self, device: DeviceState) -> None:
-        self._of(device).add(device, len(self._live.categories))
+    def _close_slice(self) -> None:
+        t = self._slice_start
+        for device in self._live.devices.values():
+            if device.slice_high > device.slice_low or device.by_category:
+                parts, level = tuple(device.by_category), device.live_bytes
+                points = self._points[device]
+                points += (
+                    (t, device.slice_high, device.by_category_at_high),
+                    (t, device.slice_low, ()),
+                    (t, level, parts),
+                )
+                device.slice_high = device.slice_low = level
+                device.by_category_at_high = parts
+                if len(points) >= _POINTS_AT_ONCE:
+                    self._fold(device)
+
+    def _fold(self, device: DeviceState) -> Curve:
+        if device not in self._curves:
+            self._curves[device] = Curve(self.start())
+        if points := self._points.pop(device, None):
+            times, totals, parts = zip(*points, strict=True)
+            levels = np.zeros((len(points), len(self._live.categories)), np.int64)
+            for row, own in enumerate(parts):
+                if own:
+                    levels[row, : len(own)] = own
+            levels[:, 0] = int_array(totals) - levels.sum(axis=1)
+            self._curves[device].add(int_array(times), levels)
+        return self._curves[device]
 
     def report(self, snapshot: Snapshot) -> None:
         if self._live.clock.started:
+            self._close_slice()
             names = [category or "" for category in self._live.categories]
             for name, device in self._live.devices.items():
-                snapshot.devices[name].timeline = self._of(device).result(snapshot.t, names)
+                snapshot.devices[name].timeline = self._fold(device).timeline(snapshot.t, names)
