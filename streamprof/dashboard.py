@@ -118,11 +118,7 @@ def _listen(host: str, port: int) -> socket.socket:
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
     except (OSError, UnicodeError) as error:
-        cause = (
-            os.strerror(error.errno)
-            if isinstance(error, OSError) and (error.errno or 0) > 0
-            else error
-        )
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise StreamprofError(
             f"cannot serve on {host}, port {port}: {cause}; choose another with --port or --host"
         ) from error

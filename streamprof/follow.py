@@ -148,7 +148,4 @@ class Follower:
         kinds = list(map(type, batch))
         if SessionEnd in kinds:
             batch = batch[: kinds.index(SessionEnd) + 1]
-        if self._every_events:
-            feed_counting(batch, self.collector, self._every_events, self.on_count)
-        else:
-            self.collector.feed_batch(batch)
+        feed_counting(batch, self.collector, self._every_events, self.on_count)

@@ -17,9 +17,9 @@ MAX_SNAPSHOT_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Periodic:
-    """Calls `take` every so much trace time, or every so many events."""
+    """Gives `take` a snapshot every so much trace time, or every so many events."""
 
-    take: Callable[[], None]
+    take: Callable[[Snapshot], None]
     every: str | int | None = None
     every_events: int | None = None
 
@@ -61,9 +61,12 @@ def _up_to(batches: Batches, collector: Collector, until: str | int) -> Batches:
 
 
 def feed_counting(
-    events: list[Event], collector: Collector, every: int, take: Callable[[], None]
+    events: list[Event], collector: Collector, every: int | None, take: Callable[[], None]
 ) -> None:
-    """Feeds events, and calls `take` at each multiple of `every`."""
+    """Feeds events, and calls `take` at each multiple of `every`, if that is given."""
+    if every is None:
+        collector.feed_batch(events)
+        return
     clock, position = collector.live.clock, 0
     while position < len(events):
         before = clock.events
@@ -95,19 +98,14 @@ def feed_all(
     batches: Batches,
     collector: Collector,
     until: str | int | None = None,
-    periodic: Periodic | None = None,
 ) -> None:
+    for batch in _bounded(batches, collector, until):
+        collector.feed_batch(batch)
+
+
+def _bounded(batches: Batches, collector: Collector, until: str | int | None) -> Batches:
     batches = _started(batches, collector)
-    if until is not None:
-        batches = _up_to(batches, collector, until)
-    if periodic and periodic.every is not None:
-        _feed_timed(batches, collector, periodic.every, periodic.take)
-        return
-    for batch in batches:
-        if periodic and periodic.every_events:
-            feed_counting(batch, collector, periodic.every_events, periodic.take)
-        else:
-            collector.feed_batch(batch)
+    return batches if until is None else _up_to(batches, collector, until)
 
 
 def named(snapshot: Snapshot, source_name: str, format_name: str) -> Snapshot:
@@ -133,8 +131,21 @@ def analyse(
     with open_input(path, options, progress) as (source, found):
         if found is SAVED_SNAPSHOT and accept_saved:
             return decode_snapshot(source.read_all(MAX_SNAPSHOT_BYTES), source.name)
-        feed_all(read_events(source, found, options), collector, until, periodic)
-        return named(collector.snapshot(), source.name, found.name)
+
+        def snapshot() -> Snapshot:
+            return named(collector.snapshot(), source.name, found.name)
+
+        def take() -> None:
+            if periodic:
+                periodic.take(snapshot())
+
+        batches = _bounded(read_events(source, found, options), collector, until)
+        if periodic and periodic.every is not None:
+            _feed_timed(batches, collector, periodic.every, take)
+        else:
+            for batch in batches:
+                feed_counting(batch, collector, periodic.every_events if periodic else None, take)
+        return snapshot()
 
 
 def replay(

@@ -60,9 +60,9 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     )
     for name in names:
         module = importlib.import_module(f"{__name__}.{name}")
-        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
-            module.command
-        )
+        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        summary = (module.command.__doc__ or "").partition("\n")[0]  # or the list would cut it
+        app.command(name, short_help=summary, context_settings=settings)(module.command)
     return app
 
 

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -32,9 +33,7 @@ def command(
     if every is not None or every_events is not None:
         if folder is None:
             raise typer.BadParameter("periodic snapshots need a folder: add -o DIR")
-        schedule = Periodic(
-            lambda: folder.write(collector.snapshot(), numbered=True), every, every_events
-        )
+        schedule = Periodic(partial(folder.write, numbered=True), every, every_events)
     with common.progress_bar(file) as progress:
         snapshot = analyse(
             file,

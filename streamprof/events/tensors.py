@@ -1,8 +1,15 @@
 """The life of a tensor, and the scopes and steps around it."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from streamprof.events.base import Address, Size, TimedEvent
+
+MAX_DIMENSIONS = 64
+
+Shape = Annotated[tuple[Size, ...], Meta(max_length=MAX_DIMENSIONS)]
+Strides = Annotated[tuple[int, ...], Meta(max_length=MAX_DIMENSIONS)]
 
 
 class TensorDeclare(TimedEvent, tag="declare"):
@@ -23,8 +30,8 @@ class TensorProduce(TimedEvent, tag="produce"):
     name: str | None = None
     tid: int = 0
     dtype: str | None = None
-    shape: tuple[Size, ...] | None = None
-    strides: tuple[int, ...] | None = None
+    shape: Shape | None = None
+    strides: Strides | None = None
     base: int | None = None
     category: str | None = None
     scope: str | None = None  # stands in for the thread's open scopes
@@ -47,7 +54,7 @@ class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True):
     name: str | None = None
     tid: int = 0
     dtype: str | None = None
-    shape: tuple[Size, ...] | None = None
+    shape: Shape | None = None
 
     strides = base = category = scope = stack = op = stream = unpadded = only = block = None
     preexisting = False

@@ -125,7 +125,8 @@ class DensityGrid:
 
     def _by_column(self) -> Floats:
         """Still as differences along the addresses."""
-        return self._corners.cumsum(axis=1) + self._narrow
+        by_column: Floats = self._corners.cumsum(axis=1) + self._narrow
+        return by_column
 
     def _store(self, by_column: Floats) -> None:
         self._narrow = by_column

@@ -252,7 +252,7 @@ class LiveState(Handler):
             event.size is not None
             and event.addr is not None
             and event.addr < ADDRESS_LIMIT
-            and event.strides is event.base is event.only is None
+            and (event.strides, event.base, event.only) == (None, None, None)
         ):
             return True
         address, size = extent_of(event, self.anomalies)
@@ -285,10 +285,9 @@ class LiveState(Handler):
 
     def _let_go(self, holder: Tensor, t: int) -> Tensor | None:
         """Takes one holder off shared memory. Returns its owner if that frees it."""
-        if not holder.counted:
-            if holder.device.views.pop(holder.serial, None):
-                holder.device.finished.append(holder)
-                holder.device.boxes += (holder.address or 0, holder.size, holder.event.t, t)
+        if holder.device.views.pop(holder.serial, None):
+            holder.device.finished.append(holder)
+            holder.device.boxes += (holder.address or 0, holder.size, holder.event.t, t)
         owner = holder.owner or holder
         owner.holders -= 1
         if not owner.counted:

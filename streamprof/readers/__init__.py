@@ -62,7 +62,7 @@ def detect(source: Source) -> Format:
     if not head.strip(b"\0 \t\r\n") and len(head) < HEAD_BYTES:
         cut = "is cut before its first event" if source.anomalies else "is empty"
         raise InputError(f"{source.name} {cut}; if it is still being written, use streamprof tail")
-    if log.recognise(head):
+    if log.recognise(head) and not re.match(rb'\{"version":\d+,"generator"', head):
         return LOG
     if _is_saved_snapshot(head):
         return SAVED_SNAPSHOT
@@ -97,8 +97,14 @@ def read_events(source: Source, found: Format, options: ReadOptions) -> Batches:
     batches: Batches = importlib.import_module(f"{__name__}.{found.module}").read(source, options)
     if found is LOG and not log.recognise(source.head):
         batches = _only_if_events(batches, source)
-    yield from batches
-    yield list(source.anomalies)
+    told = 0
+    for batch in batches:
+        yield batch
+        # The other readers have read all by now, and a caller may stop early.
+        if found is not LOG and len(source.anomalies) > told:
+            yield list(source.anomalies[told:])
+            told = len(source.anomalies)
+    yield list(source.anomalies[told:])
 
 
 def _only_if_events(batches: Batches, source: Source) -> Batches:

@@ -27,7 +27,8 @@ class _Plot:
         self, timeline: Timeline, levels: Sequence[int], from_first_level: bool = False
     ) -> str:
         """A path along the levels. Zeros before the first known level can be left out."""
-        parts, last = [], None
+        parts: list[str] = []
+        last = None
         for number, level in enumerate(levels):
             y = f"{self.y(level):.1f}"
             if y != last and (level or parts or not from_first_level):

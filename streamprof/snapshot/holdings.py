@@ -18,7 +18,7 @@ class TensorInfo(Struct, omit_defaults=True):
     name: str
     size: int
     scope: str
-    t: int
+    t: int = -1
     category: str | None = None
     addr: int | None = None
     dtype: str | None = None

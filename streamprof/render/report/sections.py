@@ -24,7 +24,7 @@ Cell = str | float | None
 
 @dataclass
 class Table:
-    """Each column has a kind, by which the page prints and sorts it: text, bytes, seconds, count."""
+    """The page prints and sorts a column by its kind: text, bytes, seconds or count."""
 
     title: str
     columns: dict[str, str]
