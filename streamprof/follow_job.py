@@ -1,7 +1,6 @@
 """Follows every rank of a running job: one follower for each file, also those that appear later."""
 
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -15,11 +14,10 @@ from streamprof.analysis.ranks import Ranks, compare_ranks
 from streamprof.collector import Collector
 from streamprof.errors import InputError
 from streamprof.follow import Follower
-from streamprof.inputs import Inputs, find_inputs, is_pattern, natural_order, stem
+from streamprof.inputs import Inputs, find_inputs, is_pattern, natural_order, rotated_from, stem
 
 SCAN_SECONDS = 0.5
 GRACE_SECONDS = 3.0  # for a late file, where no header says how many ranks there are
-_ROTATED = re.compile(r"(.+\.\w+)[.-](?:\d[\d_-]*|old)(?:\.gz|\.zst)?")  # as logrotate names them
 
 Signature = tuple[int, int, int]
 
@@ -146,8 +144,7 @@ class JobFollower:
         if file := self._files.get(path):
             # A trace that is written in one go may have been met half written.
             return not (file.follower or file.session_over) and file.signature != _signature(path)
-        rotated = _ROTATED.fullmatch(path.name)
-        return not (rotated and path.with_name(rotated[1]) in self._files)
+        return rotated_from(path) not in self._files
 
     def _follower(self, path: Path) -> Follower:
         name = stem(self._names.name(path))

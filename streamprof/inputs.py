@@ -14,6 +14,7 @@ from streamprof.readers.source import STDIN, display_name, unreadable
 
 _RESULT_NAME = re.compile(r"(?:latest|snapshot-\d{6,})\.json|.*\.svg")
 _RESULT_SIGN = re.compile(rb'(?:"generator":"|<!-- )streamprof ')
+_ROTATED = re.compile(r"(.+\.\w+)[.-](?:\d[\d_-]*|old)(?:\.gz|\.zst)?")  # as logrotate names them
 _SUFFIXES = re.compile(r"(?<=[^/])(?:\.[a-z]+)+$")
 
 
@@ -41,6 +42,12 @@ class Inputs(NamedTuple):
 def stem(name: str) -> str:
     """`lr0.1.json.gz` is `lr0.1`."""
     return _SUFFIXES.sub("", name)
+
+
+def rotated_from(path: Path) -> Path | None:
+    """`run.jsonl` for `run.jsonl.1` or `run.jsonl-20240101.gz`."""
+    rotated = _ROTATED.fullmatch(path.name)
+    return path.with_name(rotated[1]) if rotated else None
 
 
 def natural_order(text: str) -> list[tuple[str, int]]:

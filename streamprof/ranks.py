@@ -16,10 +16,11 @@ def read_ranks(
 ) -> Ranks:
     """Compares the traces in a folder or a glob as the ranks of one job."""
     inputs = where if isinstance(where, Inputs) else find_inputs([where])
-    digests, unreadable = replay_all(
+    digests, unreadable, notes = replay_all(
         inputs, device=device, jobs=jobs, scheduler=scheduler, progress=progress
     )
     result = compare_ranks({inputs.name(path): d for path, d in digests.items()}, unreadable)
     if not result.ranks:
         raise result.nothing_read(inputs.root)
+    result.notes += notes
     return result

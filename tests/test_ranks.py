@@ -2,6 +2,8 @@ import gzip
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -70,6 +72,10 @@ def test_a_pool_a_glob_and_a_list_of_files_give_one_answer(job):
         ("resnet50.json", [None]),
         ("trace_3.json", [3]),
         ("fsdp_rank3.json", [3]),
+        ("lora_rank16_1.json lora_rank16_0.json", [1, 0]),
+        ("worker4.jsonl proc1.json trace_2.json", [4, 1, 2]),
+        ("trace_0.jsonl trace_0.jsonl.1 trace_1.jsonl", [0, 0, 1]),
+        ("trace.jsonl trace.jsonl.1 trace.jsonl.2", [None, 1, 2]),
     ],
 )
 def test_a_rank_is_read_from_a_files_name(names, expected):
@@ -148,6 +154,33 @@ def test_an_unreadable_file_is_reported_and_the_others_count(job):
     assert cli("ranks", job, "--strict").status == 1
 
 
+@pytest.mark.parametrize("newest", [3, 0])
+def test_the_parts_of_a_rotated_log_are_one_rank(job, newest):
+    records = training([MIB, 2 * MIB, 30 * MIB, MIB], header={"rank": 0}, start={}, end="success")
+    log = write_log(job / "rank0.jsonl", records)
+    whole = ranks(job) | {"notes": ["Replayed together with their rotated parts: rank0.jsonl"]}
+    end = len(records) - newest
+    (job / "rank0.jsonl.2.gz").write_bytes(gzip.compress(log_bytes(records[:5])))
+    write_log(job / "rank0.jsonl.1", records[5:end])
+    write_log(log, records[end:])
+    assert ranks(job) == whole == cli_process("ranks", job, "--jobs", 2, "--json").json
+    assert peaks(whole)[0] == 31 * MIB
+
+
+def test_a_rotated_log_of_an_earlier_run_is_no_rank(tmp_path):
+    write_training(tmp_path / "rank0.jsonl.1", [9], weights=0, start={})
+    write_training(tmp_path / "rank0.jsonl", [4], weights=0, start={}, t=STEP_NS)
+    result = ranks(tmp_path)
+    assert (len(result["ranks"]), peaks(result), result["anomalies"]) == (1, {0: 4}, {})
+    assert "rank0.jsonl.1" in result["notes"][0]
+
+
+def test_files_that_are_only_named_like_rotated_ones_stay_apart(tmp_path):
+    for rank, name in enumerate(("log.jsonl", "log.jsonl.1")):
+        write_training(tmp_path / name, [5 + rank], weights=0, header={"rank": rank}, t=9 - rank)
+    assert peaks(ranks(tmp_path)) == {0: 5, 1: 6}
+
+
 def test_nothing_to_read_is_one_line(tmp_path):
     assert "holds no trace" in cli("ranks", tmp_path).error
     assert "nothing matches" in cli("ranks", tmp_path / "*.json").error
@@ -209,3 +242,24 @@ def test_a_dying_worker_costs_at_most_its_own_file(tmp_path):
     answers = dict(in_pool(die_as_named, files, 2))
     assert isinstance(answers.pop(files[2]), Unreadable)
     assert sorted(answers.values()) == ["a", "b", "c", "once"]
+
+
+KILLED_COORDINATOR = """
+import os
+from streamprof.parallel.pool import in_pool
+for _, worker in in_pool(lambda file: os.getpid(), "abcd", 2):
+    print(worker != os.getpid(), flush=True)
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
+def test_forked_workers_do_not_outlive_a_killed_coordinator():
+    """Only a fork can run a lambda, and the output ends only when every worker has."""
+    done = subprocess.run(
+        [sys.executable, "-c", KILLED_COORDINATOR],
+        capture_output=True,
+        timeout=60,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    assert (done.stdout, done.stderr) == (b"True\n", b"")

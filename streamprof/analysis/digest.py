@@ -4,7 +4,7 @@ import gc
 import hashlib
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -117,10 +117,15 @@ def _coarse(timeline: Timeline) -> Timeline:
     return Timeline(timeline.start, timeline.bucket * merged, max=highs)
 
 
+def is_device(name: str, wanted: str) -> bool:
+    """`cuda` stands for any of `cuda:0`, `cuda:1` and so on."""
+    return wanted in (name, name.partition(":")[0])
+
+
 def _chosen(peaks: Mapping[str, int], wanted: str | None) -> str | None:
     if wanted is None:
         return main_device(peaks)
-    matching = {n: peak for n, peak in peaks.items() if wanted in (n, n.partition(":")[0])}
+    matching = {n: peak for n, peak in peaks.items() if is_device(n, wanted)}
     if not matching:
         known = ", ".join(peaks) or "none"
         raise InputError(f"it has no device {wanted}; give --device one of its own ({known})")
@@ -168,10 +173,23 @@ def digest_of(path: str | Path, snapshot: Snapshot, wanted_device: str | None = 
     )
 
 
-def digest_file(path: str, wanted_device: str | None = None) -> Digest | Unreadable:
+def _replay(parts: Sequence[Path]) -> Snapshot:
+    """The parts of a rotated log, as one. The newest may still be empty."""
+    collector = Collector()
+    snapshot = analyse(parts[0], collector, accept_saved=True)
+    for part in parts[1:]:
+        if part.stat().st_size:
+            snapshot = analyse(part, collector)
+    return snapshot
+
+
+def digest_file(
+    path: str, wanted_device: str | None, earlier_parts: Mapping[Path, Sequence[Path]]
+) -> Digest | Unreadable:
     """A worker's task. Whatever goes wrong with one file is an answer, so the others count."""
     try:
-        return digest_of(path, analyse(path, Collector(), accept_saved=True), wanted_device)
+        snapshot = _replay([*earlier_parts.get(Path(path), ()), Path(path)])
+        return digest_of(path, snapshot, wanted_device)
     except StreamprofError as error:
         return Unreadable(path, str(error))
     except Exception as error:

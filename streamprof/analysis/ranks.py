@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -11,8 +12,10 @@ from streamprof.analysis.diff import HoldingsDiff, diff_holdings
 from streamprof.analysis.digest import Digest, Failure, Unreadable, wall_time
 from streamprof.analysis.rank_numbers import ranks_in_names
 from streamprof.analysis.tally import Tally
+from streamprof.inputs import rotated_from
 from streamprof.snapshot import Session
 from streamprof.snapshot.history import Timeline
+from streamprof.text import shorten
 from streamprof.units import plural
 from streamprof.version import GENERATOR
 
@@ -119,6 +122,12 @@ def _numbered(files: Mapping[str, Digest], others: Sequence[str]) -> list[tuple[
     ]
 
 
+def _earlier_runs(numbers: Mapping[str, tuple[int, RankFrom]]) -> list[str]:
+    """Rotated files that have the rank of the file which took their place."""
+    ranks: dict[Path | None, int] = {Path(name): rank for name, (rank, _) in numbers.items()}
+    return [name for name in numbers if ranks.get(rotated_from(Path(name))) == numbers[name][0]]
+
+
 def _aligned(digests: Sequence[Digest]) -> tuple[Alignment, list[int]]:
     """What to add to each trace's times, so that they count from the job's start."""
     walls = [wall_time(d.start, (d.session or Session()).start_time_secs) for d in digests]
@@ -156,6 +165,10 @@ def compare_ranks(files: Mapping[str, Digest], unreadable: Sequence[Unreadable] 
         result.skip(file)
     if not files:
         return result
+    numbers = dict(zip(files, _numbered(files, [file.file for file in unreadable]), strict=True))
+    if earlier := _earlier_runs(numbers):
+        files = {name: digest for name, digest in files.items() if name not in earlier}
+        result.notes.append(f"Passed over as earlier runs: {shorten(', '.join(earlier), 200)}")
     for name, digest in files.items():
         result.count(name, digest)
     result.clock = min(digest.clock for digest in files.values())  # "ns" wherever there is any
@@ -164,10 +177,9 @@ def compare_ranks(files: Mapping[str, Digest], unreadable: Sequence[Unreadable] 
     if timed:
         result.alignment, found = _aligned(list(timed.values()))
         offsets = dict(zip(timed, found, strict=True))
-    numbers = _numbered(files, [file.file for file in unreadable])
     rows = (
-        _row(name, digest, number, offsets.get(name, -digest.origin))
-        for (name, digest), number in zip(files.items(), numbers, strict=True)
+        _row(name, digest, numbers[name], offsets.get(name, -digest.origin))
+        for name, digest in files.items()
     )
     result.ranks = sorted(rows, key=lambda row: row.rank)
 

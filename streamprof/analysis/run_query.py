@@ -50,6 +50,22 @@ def check_key(key: str, runs: Sequence[Run]) -> None:
         raise ValueError(f"no session has {key!r}; there are {shorten(names, 400)}")
 
 
+def hparam_named(key: str, runs: Sequence[Run]) -> str:
+    known = dict.fromkeys(name for run in runs for name in run.hparams)
+    name = key if key in known else key.removeprefix("hparams.")
+    if name not in known:
+        names = shorten(", ".join(known), 400) or "none"
+        raise ValueError(f"no session has the hyperparameter {key!r}; there are {names}")
+    return name
+
+
+def _number(text: str) -> float | None:
+    for parse in (int, float, parse_size):
+        with suppress(ValueError):
+            return parse(text)
+    return None
+
+
 class Condition(NamedTuple):
     key: str
     sign: str
@@ -58,22 +74,27 @@ class Condition(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Condition":
         match = _CONDITION.fullmatch(text)
-        if match is None:
+        if match is None or match[3].startswith(("<", ">", "=")):
             raise ValueError(f"{text!r} is not a condition such as batch>=32 or status=success")
         condition = cls(*match.groups())
         if _FIELDS.get(condition.key) == "peak_bytes":
             parse_size(condition.text)
         return condition
 
+    def check(self, runs: Sequence[Run]) -> None:
+        """A mistyped number would otherwise just match nothing."""
+        check_key(self.key, runs)
+        values = [value for run in runs if (value := value_of(run, self.key)) is not None]
+        if values and all(map(is_number, values)) and _number(self.text) is None:
+            raise ValueError(f"{self.key} is a number, but {self.text!r} is not")
+
     def holds(self, run: Run) -> bool:
         value, compare = value_of(run, self.key), _COMPARISONS[self.sign]
         if value is None:
             return self.sign == "!="
         if is_number(value):
-            for number in (float, parse_size):
-                with suppress(ValueError):
-                    return compare(value, number(self.text))
-            return self.sign == "!="
+            number = _number(self.text)
+            return self.sign == "!=" if number is None else compare(value, number)
         if isinstance(value, bool):
             return compare(str(value).lower(), self.text.lower())
         if compare in (operator.eq, operator.ne):

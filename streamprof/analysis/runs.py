@@ -177,7 +177,12 @@ def _fit_series(
     runs: Sequence[Run], hparam: str, fixed: dict[str, Any], capacity: int | None
 ) -> Fit | None:
     """A run that was cut short has not reached its peak, so it would bend the line down."""
-    usable = [run for run in runs if run.status != "failure" and not run.oom_count]
+    usable = [
+        run
+        for run in runs
+        if not run.oom_count
+        and (run.status == "success" or (run.status != "failure" and run.complete))
+    ]
     whole = [run for run in usable if run.status == "success"]
     if len(_values(whole, hparam)) > 1:
         usable = whole

@@ -39,14 +39,18 @@ def files_bar() -> Iterator[FilesDone | None]:
         yield None
         return
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-    columns = ("Reading files", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+        *("Reading files", BarColumn(), MofNCompleteColumn()),
+        console=Console(stderr=True),
+        auto_refresh=False,  # its thread would keep the pool from forking
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
     ) as bar:
         task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
 
 
 def warn_of_repairs(result: Tally, strict: bool) -> None:

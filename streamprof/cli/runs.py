@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from streamprof.analysis.run_query import Condition, check_key, in_order
+from streamprof.analysis.run_query import Condition, check_key, hparam_named, in_order
 from streamprof.analysis.runs import add_fits, group_of, grouped
 from streamprof.cli import common, many
 from streamprof.inputs import find_inputs
@@ -75,14 +75,15 @@ def command(
             scheduler=scheduler,
             progress=progress,
         )
-    for option, keys in (
-        ("--where", [condition.key for condition in conditions]),
-        ("--sort", [key.removeprefix("-") for key in sort or []]),
-        ("--fit", [fit] if fit else []),
-    ):
-        with _usage(option):
-            for key in keys:
-                check_key(key, result.sessions)
+    with _usage("--where"):
+        for condition in conditions:
+            condition.check(result.sessions)
+    with _usage("--sort"):
+        for key in sort or []:
+            check_key(key.removeprefix("-"), result.sessions)
+    if fit is not None:
+        with _usage("--fit"):
+            fit = hparam_named(fit, result.sessions)
 
     kept = [run for run in result.sessions if all(test.holds(run) for test in conditions)]
     groups = grouped(in_order(kept, sort or []))

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from streamprof.analysis.digest import Digest, Unreadable, digest_file, unreadable_file
 from streamprof.inputs import Inputs
+from streamprof.parallel.rotation import earlier_parts
+from streamprof.text import shorten
 
 POOL_FROM_BYTES = 256 * 1024  # less than this is read sooner than a worker starts
 
@@ -16,10 +18,11 @@ FilesDone = Callable[[int, int], None]  # how many, and of how many
 
 
 class Replayed(NamedTuple):
-    """Both are in the order of the inputs, however the work was shared out."""
+    """In the order of the inputs, however the work was shared out."""
 
     digests: dict[Path, Digest]
     unreadable: list[Unreadable]
+    notes: list[str]
 
 
 def usable_cores() -> int:
@@ -42,10 +45,13 @@ def replay_all(
     scheduler: str | None = None,
     progress: FilesDone | None = None,
 ) -> Replayed:
-    sizes = {str(path): _size(path) for path in inputs.traces}
+    parts = earlier_parts(inputs.traces)
+    joined = {part for earlier in parts.values() for part in earlier}
+    traces = [path for path in inputs.traces if path not in joined]
+    sizes = {str(path): sum(map(_size, (*parts.get(path, ()), path))) for path in traces}
     # The largest first, so that none of them is left to run alone at the end.
     files = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    task = partial(digest_file, wanted_device=device)
+    task = partial(digest_file, wanted_device=device, earlier_parts=parts)
     if jobs is None:
         jobs = usable_cores() if sum(sizes.values()) >= POOL_FROM_BYTES else 1
     if scheduler is not None:
@@ -60,13 +66,18 @@ def replay_all(
         stream = ((file, task(file)) for file in files)
 
     answers = {}
+    if progress:
+        progress(0, len(files))
     with closing(stream):
         for file, answer in stream:
             answers[file] = answer
             if progress:
                 progress(len(answers), len(files))
-    replayed = Replayed({}, [])
-    for path in inputs.traces:
+    replayed = Replayed({}, [], [])
+    if parts:
+        logs = shorten(", ".join(map(inputs.name, parts)), 200)
+        replayed.notes.append(f"Replayed together with their rotated parts: {logs}")
+    for path in traces:
         if isinstance(answer := answers[str(path)], Digest):
             replayed.digests[path] = answer
         else:

@@ -6,12 +6,13 @@ The kernel kills workers when memory runs out, which is when this tool is used.
 
 import gc
 import multiprocessing
+import os
 import signal
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from streamprof.analysis.digest import Unreadable
 
@@ -20,8 +21,19 @@ ATTEMPTS = 2
 AnswerT = TypeVar("AnswerT")
 
 
-def _serve(task: Callable[[str], object], pipe: Connection) -> None:
+def _can_fork() -> bool:
+    """A fork need not import anything again, but is safe only on Linux and without threads."""
+    try:
+        return len(os.listdir("/proc/self/task")) == 1
+    except OSError:
+        return False
+
+
+def _serve(task: Callable[[str], object], pipe: Connection, inherited: list[Connection]) -> None:
+    for other in inherited:  # or no worker would notice that the coordinator has gone
+        other.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator ends its workers itself
+    gc.freeze()  # a collection would copy the pages that a fork shares
     gc.set_threshold(500_000)  # events form no cycles
     with suppress(EOFError, OSError):  # the coordinator has gone
         while True:
@@ -29,11 +41,12 @@ def _serve(task: Callable[[str], object], pipe: Connection) -> None:
 
 
 class _Worker:
-    def __init__(self, task: Callable[[str], object]) -> None:
-        # A fork would inherit the caller's threads and its device context.
-        context = multiprocessing.get_context("spawn")
-        self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(task, far_end), daemon=True)
+    def __init__(self, task: Callable[[str], object], other_pipes: list[Connection]) -> None:
+        self.pipe, far_end = multiprocessing.Pipe()
+        forks = _can_fork()
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        inherited = [self.pipe, *other_pipes] if forks else []
+        self.process = context.Process(target=_serve, args=(task, far_end, inherited), daemon=True)
         self.process.start()
         far_end.close()
         self.file = ""
@@ -59,7 +72,7 @@ def in_pool(
     try:
         while waiting or workers:
             while waiting and len(workers) < jobs:
-                worker = _Worker(task)
+                worker = _Worker(task, [other.pipe for other in workers.values()])
                 workers[worker.pipe] = worker
                 worker.take(waiting.popleft())
             for pipe in wait([worker.pipe for worker in workers.values()]):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from streamprof.analysis.ranks import Rank, Ranks
 from streamprof.render.terminal import table
+from streamprof.snapshot.holdings import ATTRIBUTIONS
 from streamprof.text import shorten
 from streamprof.units import format_moment, format_size, format_time, plural
 
@@ -93,13 +94,8 @@ def excess_lines(result: Ranks) -> list[str]:
     if diff is None or not diff.change:
         return []
     lines = []
-    for title, changes, unnamed in (
-        ("scope", diff.by_scope, "(no scope)"),
-        ("source line", diff.by_line, "(no stack)"),
-        ("category", diff.by_category, "(no category)"),
-        ("name", diff.by_name, "(unnamed)"),
-    ):
-        more = [change for change in changes if change.change > 0]
+    for field, title, unnamed in ATTRIBUTIONS:
+        more = [change for change in getattr(diff, field) if change.change > 0]
         if any(change.key for change in more):
             lines.append(f"  by {title}:")
             lines += [
