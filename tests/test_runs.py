@@ -243,3 +243,60 @@ def test_a_folder_without_sessions_is_one_line(tmp_path):
     assert "holds no trace" in cli("runs", tmp_path).error
     (tmp_path / "events.out.tfevents.1.host").write_bytes(framed(messages.version_event(1)))
     assert "HParams session" in cli("runs", tmp_path).error
+
+
+@pytest.mark.parametrize(
+    "flags", [("--where", "batch=>4"), ("--where", "batch>four"), ("--fit", "status")]
+)
+def test_a_mistyped_question_is_wrong_usage_and_not_an_empty_answer(sweep, flags):
+    assert cli("runs", sweep, *flags).status == 2
+
+
+def test_the_fit_takes_a_key_as_the_other_options_do(sweep):
+    (fit,) = runs(sweep, "--fit", "hparams.batch", "--capacity", "100MiB")["fits"]
+    assert fit["largest_value"] == 33
+
+
+def test_a_log_that_is_cut_off_does_not_bend_the_fit(tmp_path):
+    for batch in (2, 4):
+        trial(tmp_path, f"b{batch}", batch * 3 * MIB, end=None, batch=batch)
+    cut = trial(tmp_path, "b16", 48 * MIB, end=None, batch=16)
+    cut.write_bytes(cut.read_bytes().partition(b'"out"')[0])
+    assert runs(tmp_path, "--capacity", "100MiB")["fits"][0]["largest_value"] == 33
+
+
+def test_an_exported_session_never_gives_another_devices_peak(tmp_path):
+    records = [*training([MIB]), {"ev": "produce", "t": 300, "id": 7, "size": 77}]
+    log = write_log(tmp_path / "run.jsonl", records)
+    assert cli("export", log, "--to", "tensorboard", "-o", tmp_path / "board").status == 0
+
+    def peaks(folder, device):
+        return [run["peak_bytes"] for run in runs(folder, "--device", device)["sessions"]]
+
+    assert peaks(tmp_path, "cpu") == [77]
+    assert peaks(tmp_path / "board", "cpu") == [None]
+    assert peaks(tmp_path / "board", "cuda") == [2 * MIB]
+
+
+@pytest.mark.parametrize(
+    ("session", "cut", "status", "verdict"),
+    [
+        ({}, 0, "success", 0),
+        ({}, 5, "unknown", 1),
+        ({"start": {}}, 0, "unknown", 1),
+        ({"end": "failure"}, 0, "failure", 1),
+    ],
+)
+def test_adding_hyperparameters_does_not_change_whether_a_run_is_whole(
+    tmp_path, session, cut, status, verdict
+):
+    log, copy = write_training(tmp_path / "run.jsonl", [MIB], **session), tmp_path / "copy.zst"
+    log.write_bytes(log.read_bytes()[: -cut or None])
+    assert cli("export", log, "--to", "log", "-o", copy, "--hparam", "batch=2").status == 0
+    found = cli("replay", copy, "--json").json["session"]
+    assert (found["hparams"], found["status"]) == ({"batch": 2}, status)
+    assert {cli("check", file, "--max-peak", "1GiB").status for file in (log, copy)} == {verdict}
+
+
+def test_an_export_and_its_json_do_not_share_standard_output(sweep):
+    assert cli("export", sweep / "b2.jsonl", "--to", "log", "-o", "-", "--json").status == 2

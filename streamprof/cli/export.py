@@ -50,6 +50,8 @@ def command(
     strict: common.Strict = False,
 ) -> None:
     """Convert a trace to an event log, a Perfetto trace or TensorBoard sessions."""
+    if as_json and str(output) == "-":
+        raise typer.BadParameter("--json and -o - both need standard output")
     hparams = common.parse_hparams(hparam)
     options = ReadOptions(module=module, memory_space=memory_space)
     common.protect_input(file, output)

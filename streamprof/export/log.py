@@ -1,20 +1,17 @@
 """Any input as our own event log."""
 
-import gzip
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
 from streamprof.collector import Collector
-from streamprof.events import Event, Header, SessionStart
+from streamprof.events import Anomaly, Event, Header, SessionEnd, SessionStart
 from streamprof.events.base import NO_TIME
-from streamprof.files import atomic_output
+from streamprof.export.output import compressed_output
 from streamprof.pipeline import feed_all, named
 from streamprof.readers import AnyPath, Batches, open_input, read_events
-from streamprof.readers.decoding import zstd_module
 from streamprof.readers.source import Progress, ReadOptions
 from streamprof.snapshot import Snapshot
 from streamprof.version import GENERATOR, LOG_VERSION
@@ -38,17 +35,22 @@ def _copied(batches: Batches, file: IO[bytes], header: Header) -> Iterator[list[
 
 def _with_hparams(batches: Batches, hparams: Mapping[str, Any]) -> Batches:
     """Lays them over the session's own. An input that opens with no session is given one."""
-    begun = False
+    latest = NO_TIME
+    needs_end = True
     for batch in batches:
-        first = next((i for i, event in enumerate(batch) if event.t != NO_TIME), None)
-        if not begun and first is not None:
-            begun = True
-            if not isinstance(batch[first], SessionStart):
-                batch.insert(first, SessionStart(batch[first].t))
         for event in batch:
             if isinstance(event, SessionStart):
                 event.hparams = {**(event.hparams or {}), **hparams}
+            # Whether a run ended is its own session's to say, and unknown if part of it is lost.
+            lost = isinstance(event, Anomaly) and event.incomplete
+            needs_end &= not (lost or isinstance(event, SessionStart | SessionEnd))
+        if timed := [event for event in batch if event.t != NO_TIME]:
+            if latest == NO_TIME and not isinstance(timed[0], SessionStart):
+                batch.insert(batch.index(timed[0]), SessionStart(timed[0].t, dict(hparams)))
+            latest = max(latest, *(event.t for event in timed))
         yield batch
+    if needs_end and latest != NO_TIME:
+        yield [SessionEnd(latest, "success")]
 
 
 def export_log(
@@ -58,16 +60,10 @@ def export_log(
     progress: Progress | None = None,
     hparams: Mapping[str, Any] | None = None,
 ) -> Snapshot:
-    """Writes every event, and the reader's repairs. `.gz` and `.zst` outputs are compressed."""
+    """Writes every event, and the reader's repairs."""
     options = ReadOptions(True, options.module, options.memory_space)
     collector = Collector()
-    with ExitStack() as stack:
-        source, found = stack.enter_context(open_input(path, options, progress))
-        file = stack.enter_context(atomic_output(output))
-        if output.suffix == ".gz":
-            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file))  # type: ignore[arg-type]
-        elif output.suffix == ".zst":
-            file = stack.enter_context(zstd_module().ZstdFile(file, "wb"))
+    with open_input(path, options, progress) as (source, found), compressed_output(output) as file:
         header = Header(LOG_VERSION, Path(source.name).name, source=found.name)
         batches = read_events(source, found, options)
         if hparams:

@@ -1,11 +1,9 @@
 """Any input as a timeline for Perfetto, in the JSON trace event format."""
 
-import gzip
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from streamprof.collector import Collector
 from streamprof.events import (
@@ -17,7 +15,8 @@ from streamprof.events import (
     SegmentFree,
     Step,
 )
-from streamprof.files import atomic_output, dump_json
+from streamprof.export.output import compressed_output
+from streamprof.files import dump_json
 from streamprof.handlers.base import Handler
 from streamprof.handlers.tensor import Tensor
 from streamprof.pipeline import analyse
@@ -194,12 +193,9 @@ class _Exporter(Handler):
 def export_perfetto(
     path: AnyPath, output: Path, options: ReadOptions, progress: Progress | None = None
 ) -> Snapshot:
-    """Writes scopes as slices, memory as counters, and marks. A `.gz` output is compressed."""
+    """Writes scopes as slices, memory as counters, and marks."""
     collector = Collector()
-    with ExitStack() as stack:
-        file = stack.enter_context(atomic_output(output))
-        if output.suffix == ".gz":
-            file = cast("IO[bytes]", stack.enter_context(gzip.GzipFile("", "wb", 6, file)))
+    with compressed_output(output) as file:
         exporter = collector.add(_Exporter(collector, _TraceFile(file)))
         snapshot = analyse(path, collector, replace(options, detail=True), progress=progress)
         exporter.finish(snapshot)
