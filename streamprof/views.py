@@ -70,7 +70,7 @@ def analyse_views(
     with open_input(path, options, progress) as (source, found):
         if found is SAVED_SNAPSHOT and accept_saved:
             return Views(decode_snapshot(source.read_all(MAX_SNAPSHOT_BYTES), source.name))
-        batches, simulation, plans = _open(source, found, options, prefer_module)
+        batches, simulation, plans = _open(source, found, options, prefer_module, with_plans)
         watcher = HeapWatcher(collector.live, collector.index) if runtime_heaps else None
         feed_all(batches, collector, until)
         snapshot = named(collector.snapshot(), source.name, found.name)
@@ -81,10 +81,12 @@ def analyse_views(
     return Views(snapshot, [heap_view(simulation)], plans)
 
 
-def _open(source: Source, found: Format, options: ReadOptions, prefer_module: bool) -> _Opened:
-    if found.name == "mxnet-plan":
+def _open(
+    source: Source, found: Format, options: ReadOptions, prefer_module: bool, with_plans: bool
+) -> _Opened:
+    if found.name == "mxnet-plan" and with_plans:
         plans, anomalies = mxnet.read_plans(source)
-        events = mxnet.plan_events(plans, options.module, source.name)
+        events = mxnet.plan_events(mxnet.in_full(plans), options.module, source.name)
         return _Opened(iter([[*source.anomalies, *anomalies, *events]]), plans=plans)
     if found.name == "xla-module":
         simulation, notes = module.load(source, options)
@@ -113,12 +115,13 @@ def read_plans(
         if module.recognise(source.head) or capture.recognise(source.head):
             plans, remarks = _module_plans(source, options)
         else:
-            if b"\0" in source.head[:256] or not source.head.strip():
+            if mxnet.is_binary(source.head) or not source.head.strip(b"\0 \t\r\n"):
                 detect(source)  # it has the words for what is empty or foreign
             plans, anomalies = mxnet.read_plans(source)
             remarks = list(anomalies)
             if options.module:
-                plans = Plans("mxnet", [mxnet.choose_plan(plans, options.module, source.name)])
+                chosen, _ = mxnet.choose_plan(mxnet.in_full(plans), options.module, source.name)
+                plans = Plans("mxnet", [chosen])
         collector.feed_batch([*remarks, *source.anomalies])
     return plans, collector.snapshot()
 

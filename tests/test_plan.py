@@ -1,7 +1,10 @@
 import re
+import tracemalloc
 
 import pytest
 
+from streamprof.readers.mxnet import plan as mxnet
+from streamprof.readers.source import ReadOptions, Source
 from streamprof.readers.xla import shapes
 from streamprof.readers.xla.messages import parse
 from tests.support import ROOT, check_reader, cli, expected, sample
@@ -10,6 +13,7 @@ from tests.xla_support import DATA as XLA_DATA
 DATA = ROOT / "tests" / "data" / "mxnet"
 SPARSE = DATA / "sparse_linear-1.5.1.log"
 PREFIX = "[10:00:00] src/executor/../common/exec_utils.h:381: "
+OTHER_NODE = "[10:00:00] src/van.cc:310: node 9 connected\n"
 KB = 1024
 
 # Entry 1 is reshaped into entry 2 in the same group, and is read again at node 4.
@@ -112,8 +116,12 @@ def test_without_groups_the_total_is_said_to_be_unknown():
         logged(HALF_PLAN.expandtabs(), f"2026-01-01T10:00:00Z \x1b[34m{PREFIX}"),
         logged(HALF_PLAN).replace("relu\n", "relu\nnode 0 ready\ninput 1: [2] (0 KB)\n"),
         "epoch 1\n" * 200_000 + logged(HALF_PLAN),
+        "input 0: default\nnode 3 ready\n" + logged(HALF_PLAN),
+        logged(HALF_PLAN).replace("relu\n", f"relu\n{OTHER_NODE}"),
+        HALF_PLAN.replace("sum\n", f"sum\n{OTHER_NODE}"),
+        "\0" * 300 + logged(HALF_PLAN),
     ],
-    ids=["bare", "crlf", "syslog", "container", "mixed", "late"],
+    ids=["bare", "crlf", "syslog", "container", "mixed", "late", "led", "c++", "bare c++", "zeros"],
 )
 def test_a_plan_is_found_however_its_lines_are_dressed(text, tmp_path):
     result = plan_of(tmp_path, text)
@@ -133,6 +141,30 @@ def test_a_cut_plan_is_marked_incomplete(end, tmp_path):
     text = logged(HALF_PLAN)
     result = plan_of(tmp_path, text[: text.index(end) + len(end)])
     assert (result["complete"], result["anomalies"]["missing_plan_lines"]) == (False, 1)
+
+
+def test_a_plan_that_stops_before_its_storage_block_does_is_incomplete(tmp_path):
+    lines = SPARSE.read_text(encoding="utf-8").splitlines(keepends=True)
+    first_entry, end = 47, 78  # of the first plan
+    for count in range(first_entry, end + 1):
+        assert plan_of(tmp_path, "".join(lines[:count]))["complete"] == (count == end), count
+
+
+def test_a_plan_that_ends_in_a_variable_is_incomplete(tmp_path):
+    assert not plan_of(tmp_path, logged(HALF_PLAN + "node 5 var\n"))["complete"]
+
+
+def test_replay_does_not_keep_the_plans_that_it_passes_over():
+    def memory_for(count):
+        texts = (HALF_PLAN.replace("[3]", f"[{n}]").encode() for n in range(count))
+        tracemalloc.start()
+        list(mxnet.read(Source("log", texts), ReadOptions()))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    memory_for(10)
+    assert memory_for(800) < memory_for(100) + 700 * 500  # a plan takes several KB
 
 
 def test_storage_types_alone_are_listed_with_one_line_on_the_missing_plan(tmp_path):
@@ -155,6 +187,11 @@ def test_a_plan_is_chosen_by_its_number():
         25
     ]
     assert "from 1 to 2" in cli("plan", SPARSE, "--module", 3).error
+
+
+def test_a_repeat_that_is_chosen_keeps_its_number_and_has_its_nodes(tmp_path):
+    (plan,) = plan_of(tmp_path, logged(HALF_PLAN * 2), "--module", 2)["plans"]
+    assert (plan["name"], plan["first_line"], len(plan["nodes"])) == ("plan 2", 15, 5)
 
 
 def assert_follows_the_module(path):

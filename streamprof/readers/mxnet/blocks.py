@@ -15,7 +15,7 @@ LONGEST_LINE = 2**20
 
 _GAP = r"(?:\s|#011|\\t)*"  # log collectors spell out the tabs
 _LINE = re.compile(
-    rf"(?:^|(?P<prefix>\.(?:h|cc):\d+[:\]])){_GAP}"
+    rf"(?:^|(?P<logger>exec_utils)?(?P<prefix>\.(?:h|cc):\d+[:\]])){_GAP}"
     r"(?P<word>node|input|output) (?P<id>\d{1,9})(?P<rest>[ :].*|)$"
 )
 _NODE = re.compile(r" (?P<op>[^\s:]+)(?:: (?P<mode>[a-z_]+))?")
@@ -63,6 +63,14 @@ class Block:
     def is_plan(self) -> bool:
         return any(entry.shape is not None for entry in self.entries())
 
+    def outline(self) -> list[str | int]:
+        """The operators and entry ids, which a graph's plan and storage blocks have in common."""
+        return [
+            item
+            for node in self.nodes
+            for item in (node.op, *(entry.id for entry in (*node.inputs, *node.outputs)))
+        ]
+
 
 def text_lines(blocks: Iterable[bytes]) -> Iterator[str]:
     rest = b""
@@ -77,7 +85,8 @@ class BlockReader:
     def __init__(self) -> None:
         self._repairs: Counter[str] = Counter()
         self._open: dict[str, Block] = {}  # by process
-        self._prefixed = False
+        self._closed: dict[str, Block] = {}  # each process's last one with entries
+        self._prefix_rank = 0  # none, a C++ file's, or that of MXNet's own logger
 
     @property
     def anomalies(self) -> list[Anomaly]:
@@ -87,19 +96,17 @@ class BlockReader:
         for number, line in enumerate(lines, start=1):
             if "node " in line or "put " in line:
                 yield from self._take(number, _COLOUR.sub("", line).strip("\0").rstrip())
-        for process in list(self._open):
-            yield from self._close(process)
+        for process, block in list(self._open.items()):
+            yield from self._close(process, cut=_stops_short(block, self._closed.get(process)))
 
     def _take(self, number: int, line: str) -> Iterator[Block]:
         tag = _PROCESS_TAG.search(line)
         process = tag[0] if tag else ""
         found = _LINE.search(line[tag.end() :] if tag else line)
-        # Once MXNet's prefix has been seen, a line without it is the program's own.
-        if found is None or (self._prefixed and not found["prefix"]):
+        if found is None or not self._is_mxnets(found):
             return
         block, node = self._open.get(process), _NODE.fullmatch(found["rest"])
         if found["word"] == "node" and node:
-            self._prefixed = bool(found["prefix"])
             if block is None or int(found["id"]) <= block.nodes[-1].id:
                 yield from self._close(process)
                 block = self._open[process] = Block(number, process)
@@ -110,17 +117,30 @@ class BlockReader:
             else:
                 last = block.nodes[-1]
                 (last.inputs if found["word"] == "input" else last.outputs).append(entry)
-        elif "exec_utils" in line:
+        elif found["logger"]:
             self._repairs["unreadable_line"] += 1
 
-    def _close(self, process: str) -> Iterator[Block]:
+    def _is_mxnets(self, found: re.Match[str]) -> bool:
+        """Only lines with the surest prefix so far count; the others just look like MXNet's."""
+        rank = bool(found["prefix"]) + bool(found["logger"])
+        if rank > self._prefix_rank:
+            if not self._closed and not any(any(b.entries()) for b in self._open.values()):
+                self._open.clear()
+                self._repairs.clear()
+            elif not found["logger"]:
+                return False
+            self._prefix_rank = rank
+        return rank == self._prefix_rank
+
+    def _close(self, process: str, cut: bool = False) -> Iterator[Block]:
         block = self._open.pop(process, None)
         if block is None:
             return
-        has_entries = any(True for _ in block.entries())
-        if not _is_whole(block) and (has_entries or self._prefixed):
+        has_entries = any(block.entries())
+        if (cut or not _is_whole(block)) and (has_entries or self._prefix_rank):
             self._repairs["missing_plan_lines"] += 1
         if has_entries:
+            self._closed[process] = block
             yield block
 
 
@@ -144,3 +164,11 @@ def _is_whole(block: Block) -> bool:
         and len(forms) <= 1
         and len(set(outputs)) == len(outputs)
     )
+
+
+def _stops_short(last: Block, before: Block | None) -> bool:
+    """Whether a log's last plan ends in a variable, or sooner than its storage block did."""
+    if not last.is_plan:
+        return False
+    ours, whole = last.outline(), before.outline() if before and not before.is_plan else []
+    return ours != whole and (last.nodes[-1].op == "var" or ours == whole[: len(ours)])

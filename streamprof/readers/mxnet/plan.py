@@ -1,13 +1,14 @@
 """Reads MXNet's memory-plan and storage-type logs. As events, a plan's clock is its node ids."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from msgspec.structs import replace
 
 from streamprof.errors import InputError
 from streamprof.events import Anomaly, Event, Header, Note, TensorProduce, TensorRelease
+from streamprof.readers import log
 from streamprof.readers.mxnet.blocks import Block, BlockReader, text_lines
 from streamprof.readers.mxnet.lifetimes import Lifetime, lifetimes
 from streamprof.readers.mxnet.planning import describes, make_plan, storage_listing
@@ -31,91 +32,110 @@ _CATEGORIES = {"variable": "variable", "external": "gradient"}
 
 def recognise(head: bytes) -> bool:
     """An MXNet log with no plan in its head is claimed too, since one may follow."""
-    if b'"ev"' in head or b"\0" in head[:256]:
+    if is_binary(head) or log.recognise_among_text(head):
         return False
     return bool(_SIGNS.search(head) or _OTHER_MXNET_LINE.search(head))
 
 
+def is_binary(head: bytes) -> bool:
+    """A log that was truncated under its writer starts with zeros, and is text all the same."""
+    return b"\0" in head.lstrip(b"\0")[:256]
+
+
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
-    plans, anomalies = read_plans(source)
-    yield [*plan_events(plans, options.module, source.name), *anomalies]
+    """Holds one plan at a time beside the chosen one: Gluon logs a plan in every step."""
+    reader = BlockReader()
+    pairs = _paired(reader.read(text_lines(source.blocks())))
+    planned = ((block, storage) for block, storage in pairs if block.is_plan)
+    plans = (make_plan(f"plan {n}", *pair) for n, pair in enumerate(planned, start=1))
+    yield [*plan_events(plans, options.module, source.name), *reader.anomalies]
+
+
+def _paired(blocks: Iterable[Block]) -> Iterator[tuple[Block, Block | None]]:
+    """Each plan with the storage block before it, and the other storage blocks alone."""
+    waiting: dict[str, Block] = {}  # by process
+    for block in blocks:
+        storage = waiting.pop(block.process, None)
+        if storage and not (block.is_plan and describes(storage, block)):
+            yield storage, None
+            storage = None
+        if block.is_plan:
+            yield block, storage
+        else:
+            waiting[block.process] = block
+    yield from ((storage, None) for storage in waiting.values())
 
 
 def read_plans(source: Source) -> tuple[Plans, list[Anomaly]]:
-    reader, gathered = BlockReader(), _Gathered()
-    for block in reader.read(text_lines(source.blocks())):
-        gathered.add(block)
-    plans = gathered.result()
-    if not plans.plans and not plans.storage_listings:
-        raise InputError(
-            f"{source.name} holds no memory plan; give an XLA module, or for MXNet {HOW_TO_LOG}"
-        )
-    return plans, reader.anomalies
-
-
-class _Gathered:
-    """Pairs each plan with the storage block before it. Repeats are kept by reference only."""
-
-    def __init__(self) -> None:
-        self._plans: list[Plan] = []
-        self._distinct: dict[str, Plan] = {}
-        self._latest_storage: dict[str, Block] = {}  # by process
-        self._unpaired: dict[str, Block] = {}
-
-    def add(self, block: Block) -> None:
-        storage = self._latest_storage.pop(block.process, None)
-        if storage and not (block.is_plan and describes(storage, block)):
-            self._unpaired.setdefault(repr(storage.nodes), storage)
-            storage = None
+    """Every plan of the log. A repeat only names its first copy."""
+    reader = BlockReader()
+    plans: list[Plan] = []
+    distinct: dict[str, Plan] = {}
+    unpaired: dict[str, Block] = {}
+    for block, storage in _paired(reader.read(text_lines(source.blocks()))):
+        name, key = f"plan {len(plans) + 1}", repr((block.nodes, storage and storage.nodes))
         if not block.is_plan:
-            self._latest_storage[block.process] = block
-            return
-        name, key = f"plan {len(self._plans) + 1}", repr((block.nodes, storage and storage.nodes))
-        if first := self._distinct.get(key):
+            unpaired.setdefault(key, block)
+        elif first := distinct.get(key):
             repeat = replace(first, name=name, first_line=block.first_line, nodes=[], groups=[])
-            repeat.same_as = first.name
-            self._plans.append(repeat)
+            plans.append(replace(repeat, same_as=first.name))
         else:
-            self._distinct[key] = make_plan(name, block, storage)
-            self._plans.append(self._distinct[key])
+            plans.append(distinct.setdefault(key, make_plan(name, block, storage)))
+    if not plans and not unpaired:
+        raise _no_plan(source.name)
+    return Plans("mxnet", plans, _listings(list(unpaired.values()), plans)), reader.anomalies
 
-    def result(self) -> Plans:
-        for storage in self._latest_storage.values():
-            self._unpaired.setdefault(repr(storage.nodes), storage)
-        blocks = list(self._unpaired.values())
-        if self._plans:  # the rest are passes of graph partitioning, unless they have news
-            shown = {n.op for plan in self._plans for n in plan.nodes if n.fallback}
-            blocks = [block for block in blocks if _fallbacks(block) - shown]
-        listings = [storage_listing(f"graph {n}", block) for n, block in enumerate(blocks, start=1)]
-        return Plans("mxnet", self._plans, listings)
+
+def _no_plan(source_name: str) -> InputError:
+    return InputError(
+        f"{source_name} holds no memory plan; give an XLA module, or for MXNet {HOW_TO_LOG}"
+    )
+
+
+def _listings(blocks: list[Block], plans: list[Plan]) -> list[Plan]:
+    """Beside plans, lone storage blocks are passes of graph partitioning, unless they have news."""
+    if plans:
+        shown = {node.op for plan in plans for node in plan.nodes if node.fallback}
+        blocks = [block for block in blocks if _fallbacks(block) - shown]
+    return [storage_listing(f"graph {n}", block) for n, block in enumerate(blocks, start=1)]
 
 
 def _fallbacks(block: Block) -> set[str]:
     return {node.op for node in block.nodes if node.mode == "fcompute_fallback"}
 
 
-def choose_plan(plans: Plans, wanted: str | None, source_name: str) -> Plan:
-    """The plan of that number, else the one with the highest peak."""
-    if not plans.plans:
-        raise InputError(f"{source_name} holds storage types but no memory plan; {HOW_TO_LOG}")
-    if not wanted:
-        return max(plans.plans, key=lambda plan: plan.peak_bytes or 0)
+def in_full(plans: Plans) -> Iterator[Plan]:
+    """The plans, with each repeat given the nodes and groups of its first copy."""
     by_name = {plan.name: plan for plan in plans.plans}
-    plan = by_name.get(f"plan {wanted.removeprefix('plan').strip()}")
-    if plan is None:
-        count = len(plans.plans)
+    for plan in plans.plans:
+        first = by_name[plan.same_as or plan.name]
+        yield replace(first, name=plan.name, first_line=plan.first_line)
+
+
+def choose_plan(plans: Iterable[Plan], wanted: str | None, source_name: str) -> tuple[Plan, int]:
+    """The plan of that number, else the one with the highest peak; and how many there are."""
+    chosen, count = None, 0
+    for plan in plans:
+        count += 1
+        if wanted:
+            chosen = plan if wanted.removeprefix("plan").strip() == str(count) else chosen
+        elif chosen is None or (plan.peak_bytes or 0) > (chosen.peak_bytes or 0):
+            chosen = plan
+    if not count:
+        raise _no_plan(source_name)
+    if chosen is None:
         raise InputError(
             f"{source_name} has {plural(count, 'plan')}; give --module a number from 1 to {count}"
         )
-    return by_name[plan.same_as] if plan.same_as else plan
+    return chosen, count
 
 
-def plan_events(plans: Plans, wanted: str | None, source_name: str) -> list[Event]:
-    plan = choose_plan(plans, wanted, source_name)
+def plan_events(plans: Iterable[Plan], wanted: str | None, source_name: str) -> list[Event]:
+    plan, count = choose_plan(plans, wanted, source_name)
     notes = list(plan.notes)
-    if len(plans.plans) > 1 and not wanted:
+    if count > 1 and not wanted:
         notes.append(
-            f"This is {plan.name} of {len(plans.plans):,}, the one with the highest peak; "
+            f"This is {plan.name} of {count:,}, the one with the highest peak; "
             "--module takes another's number."
         )
     held = lifetimes(plan.nodes)
