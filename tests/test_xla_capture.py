@@ -140,3 +140,23 @@ def test_a_log_folder_gives_its_newest_capture(tmp_path):
         folder.mkdir(parents=True)
         write_capture(folder / "host.xplane.pb", [record(1, True, 8, size, allocation_bytes=size)])
     assert cli("replay", tmp_path, "--json").json["devices"]["gpu_bfc"]["peak"]["bytes"] == 7
+
+
+def test_ops_does_not_blame_a_capture_for_lacking_allocator_events(tmp_path):
+    path = write_capture(tmp_path / "capture")
+    assert "no allocator events" in cli("replay", path).error
+    outcome = cli("ops", path, "--json")
+    assert (outcome.json["host"], "no operator times" in outcome.err) == ([], True)
+
+
+def test_a_module_and_a_capture_are_found_whichever_field_comes_first(tmp_path):
+    hlo = one_buffer_module("jit_f", MIB).hlo
+    parts = ({"buffer_assignment": hlo.buffer_assignment}, {"hlo_module": hlo.hlo_module})
+    path = tmp_path / "input"
+    path.write_bytes(b"".join(type(hlo)(**part).SerializeToString() for part in parts))
+    assert cli("heap", path, "--json").json["peakHeapMib"] == 1
+
+    host_name = b"\x22\x04host"
+    path.write_bytes(host_name + BFC.read_bytes())
+    moved, usual = (cli("replay", file, "--json").json["devices"] for file in (path, BFC))
+    assert moved == usual

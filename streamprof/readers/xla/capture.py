@@ -11,7 +11,7 @@ from streamprof.readers.source import ReadOptions, Source
 from streamprof.readers.xla.allocators import allocator_events
 from streamprof.readers.xla.choice import Candidate, choose, listing
 from streamprof.readers.xla.host import HostActivity, add_host_activity
-from streamprof.readers.xla.messages import MAX_MESSAGE_BYTES, VARINT, parse
+from streamprof.readers.xla.messages import MAX_MESSAGE_BYTES, VARINT, parse, parse_if_whole
 from streamprof.readers.xla.module import module_events
 from streamprof.readers.xla.program import Program, allocated_bytes
 from streamprof.readers.xla.simulation import Simulation
@@ -24,14 +24,18 @@ _MODULES_PLANE = "/host:metadata"
 
 
 def recognise(head: bytes) -> bool:
-    return _START.match(head) is not None
+    if _START.match(head):
+        return True
+    space = parse_if_whole("XSpace", head)
+    planes = (parse_if_whole("XPlane", content) for content in (space.planes if space else ()))
+    return any(plane and plane.name.startswith("/host:") for plane in planes)
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
     capture = Capture(source)
     if options.module:
         yield module_events(*capture.load(options))
-    else:
+    elif capture.activity.records or options.needs_memory:
         yield from capture.allocator_events()
 
 

@@ -157,3 +157,13 @@ def parse(kind: str, content: bytes, name: str) -> Any:
             f"{name} is a cut or damaged {what}, or another kind of protobuf; "
             "copy the whole file again, or make it again"
         ) from error
+
+
+def parse_if_whole(kind: str, head: bytes) -> Any:
+    """The message, or None. It recognises a small file whose fields are in an unusual order."""
+    if b"\x12" not in head[:4096]:  # the tag of a field 2, which no text has
+        return None
+    try:
+        return parse(kind, head, "")
+    except InputError:
+        return None

@@ -9,7 +9,7 @@ from streamprof.errors import InputError
 from streamprof.events import Event, Frame, Header, Note, Stack, TensorProduce, TensorRelease
 from streamprof.readers.source import ReadOptions, Source
 from streamprof.readers.xla import dump, shapes
-from streamprof.readers.xla.messages import MAX_MESSAGE_BYTES, VARINT, parse
+from streamprof.readers.xla.messages import MAX_MESSAGE_BYTES, VARINT, parse, parse_if_whole
 from streamprof.readers.xla.program import RIGHT_FILE, Buffer, Program, anomalies
 from streamprof.readers.xla.simulation import Simulation
 from streamprof.version import LOG_VERSION
@@ -24,7 +24,12 @@ _TEXT = re.compile(rb"\s*(?:HloModule \S|(?:BufferAssignment:\s+)?allocation \d+
 
 def recognise(head: bytes) -> bool:
     """The forms without a buffer assignment are claimed too, so as to name the right file."""
-    return any(form.match(head) for form in (_WRAPPED, _BARE, _TEXT))
+    return any(form.match(head) for form in (_WRAPPED, _BARE, _TEXT)) or _has_assignment(head)
+
+
+def _has_assignment(head: bytes) -> bool:
+    hlo = parse_if_whole("HloProto", head)
+    return bool(hlo and hlo.hlo_module.computations and hlo.buffer_assignment.buffer_allocations)
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
@@ -35,7 +40,7 @@ def load(source: Source, options: ReadOptions) -> tuple[Simulation, list[str]]:
     """The replayed module, and notes on the other modules that could be chosen."""
     if _TEXT.match(source.head):
         raise InputError(f"{source.name} is a text dump, which has no heap trace; {RIGHT_FILE}")
-    if not _WRAPPED.match(source.head):
+    if not _WRAPPED.match(source.head) and not _has_assignment(source.head):
         raise InputError(f"{source.name} has no buffer assignment; {RIGHT_FILE}")
     hlo = parse("HloProto", source.read_all(MAX_MESSAGE_BYTES), source.name)
     name, path = hlo.hlo_module.name, Path(source.name)
