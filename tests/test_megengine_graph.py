@@ -193,7 +193,7 @@ def damaged(path, value):
         ("graph_exec/operator/3", ..., {"unknown_operator": 1}, [2, 1]),
         ("graph_exec/operator/3", 7, {"unreadable_entry": 1}, [2, 2, 1]),
         ("profiler/opr_footprint/1/memory", "much", {"unreadable_entry": 1}, [2, 2, 1]),
-        ("profiler/device/3/gpu0/end", 1, {"bad_timing": 1}, [2, 1]),
+        ("profiler/device/3/gpu0/end", 1, {"unreadable_entry": 1}, [2, 1]),
         ("profiler/device/3/gpu0/end", float("nan"), {"unreadable_entry": 1}, [2, 1]),
         ("profiler/device", {"1": {"gpu0": {"start": 1, "kern": 1, "end": 1}}}, {}, [0]),
         ("graph_exec/operator/3/name", "\ud800", {}, [2, 2, 1]),

@@ -1,5 +1,6 @@
 import csv
 import gc
+import inspect
 import io
 import json
 import statistics
@@ -15,7 +16,8 @@ from streamprof.collector import Collector
 from streamprof.events import Operator, Scope, ScopeFinish, TensorProduce, TensorRelease, Timing
 from streamprof.handlers.operators import Query, allocations, rows
 from streamprof.render.operators import shapes_text, side_of, terminal_parts
-from tests.support import cli, write_log
+from streamprof.snapshot.operators import CopyTime, OperatorRow, OperatorTable
+from tests.support import ROOT, cli, write_log
 
 
 def answer(events, **query):
@@ -318,3 +320,31 @@ def test_an_input_without_operators_says_which_inputs_have_them(tmp_path):
     outcome = cli("ops", log, "--json")
     assert (outcome.json["device"], outcome.json["host"]) == ([], [])
     assert "no operator times" in outcome.err
+
+
+def test_a_timing_that_ends_before_it_begins_is_a_repair_that_the_table_shows(tmp_path):
+    backwards = {"ev": "operator", "t": 9, "name": "b", "host": [{"start": 2, "end": 1}]}
+    path = write_log(tmp_path / "log", [call(5, "a", 5), backwards])
+    table = ops(path)
+    assert (column(table.host, "name"), table.total_host_time) == (["a"], 5e-9)
+    assert sum(table.anomalies.values()) == 1
+    assert "Repaired: " in cli("ops", path).out
+
+
+def test_the_table_passes_on_what_the_input_says_of_its_memory(tmp_path):
+    note = {"ev": "note", "text": "Who holds the bytes is inferred."}
+    produce = {"ev": "produce", "t": 1, "id": 1, "size": 8, "op": "a"}
+    path = write_log(tmp_path / "log", [note, produce, call(5, "a", 5)])
+    assert f"Note: {note['text']}" in cli("ops", path).out
+
+
+def test_two_ways_of_grouping_are_wrong_usage(log):
+    outcome = cli("ops", log, "--group-by", "name", "--aggregate-by", "type")
+    assert (outcome.status, "choose one" in outcome.err) == (2, True)
+
+
+def test_every_public_key_and_argument_is_documented():
+    page = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
+    fields = (kind.__struct_fields__ for kind in (OperatorTable, OperatorRow, CopyTime))
+    names = set().union(*fields, inspect.signature(ops).parameters) - {"path"}
+    assert {name for name in names if f"`{name}`" not in page} == set()

@@ -14,7 +14,9 @@ from streamprof.collector import Collector
 from streamprof.handlers.operators.query import GROUPINGS, REDUCTIONS, Query, parse_order
 from streamprof.readers.source import ReadOptions
 from streamprof.render import operators as render
+from streamprof.render.summary import caveats
 from streamprof.render.terminal import say, show, tell
+from streamprof.snapshot import Snapshot
 from streamprof.snapshot.operators import OperatorTable
 from streamprof.units import SECOND, format_size, parse_time
 
@@ -89,7 +91,7 @@ class _Layout:
         return [render.side_of(result, name) for name in names]
 
 
-def _print_text(result: OperatorTable, layout: _Layout) -> None:
+def _print_text(result: OperatorTable, snapshot: Snapshot, layout: _Layout) -> None:
     piped = layout.form in ("markdown", "confluence")
     parts: list[list[Any]] = []
     if layout.only in (None, "summary"):
@@ -109,8 +111,11 @@ def _print_text(result: OperatorTable, layout: _Layout) -> None:
         else:
             parts.append(render.terminal_parts(side, layout.order, width))
     show(*[line for part in parts for line in ("", *part)][1:])
+    closing = caveats(snapshot)
     if layout.form != "names" and not layout.only and result.peak_bytes is not None:
-        say("", f"The peak is {format_size(result.peak_bytes)} on {result.peak_device}.")
+        closing.append(f"The peak is {format_size(result.peak_bytes)} on {result.peak_device}.")
+        closing += (f"Note: {note}" for note in snapshot.notes)
+    say(*(["", *closing] if closing else []))
 
 
 def _form(**flags: bool) -> str:
@@ -187,8 +192,10 @@ def command(
     strict: common.Strict = False,
 ) -> None:
     """List operators by time, traffic or the memory that they hold."""
-    if aggregate_by and not (aggregate or group_by):
+    if aggregate_by and not aggregate and not group_by:
         raise typer.BadParameter("--aggregate-by needs --aggregate, such as --aggregate sum")
+    if aggregate_by and group_by:
+        raise typer.BadParameter("choose one of --aggregate-by and --group-by")
     form = _form(json=as_json, csv=csv, markdown=markdown, names=names, confluence=confluence)
     try:
         query = Query(
@@ -218,6 +225,6 @@ def command(
         sys.stdout.buffer.write(render.operators_csv(layout.sides(result)).encode())
         sys.stdout.buffer.flush()
     else:
-        _print_text(result, layout)
+        _print_text(result, snapshot, layout)
     tell(*(f"streamprof: note: {note}" for note in result.notes))
     common.warn_of_repairs(snapshot, strict)

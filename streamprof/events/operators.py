@@ -17,6 +17,10 @@ class Timing(Struct, omit_defaults=True, gc=False):
     end: Seconds
     kern: Seconds | None = None  # when the kernel itself began
 
+    def __post_init__(self) -> None:
+        if self.end < self.start:
+            raise ValueError("a timing ends before it begins")
+
 
 class Operator(TimedEvent, tag="operator"):
     """One call of an operator, reported when it has finished."""

@@ -35,8 +35,8 @@ class Side(NamedTuple):
 
 def side_of(result: OperatorTable, name: str) -> Side:
     if name == "device":
-        return Side(name, result.device, result.total_device_time, result.device_rows)
-    return Side(name, result.host, result.total_host_time, result.host_rows)
+        return Side(name, result.device, result.total_device_time, result.device_row_count)
+    return Side(name, result.host, result.total_host_time, result.host_row_count)
 
 
 def _seconds(time: float) -> str:

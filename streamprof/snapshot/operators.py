@@ -48,7 +48,7 @@ class CopyTime(Struct):
     wait_mean: float | None = None
 
 
-class OperatorTable(Struct):
+class OperatorTable(Struct, kw_only=True):
     """The rows by device time and by host time. The totals ignore every filter."""
 
     device: list[OperatorRow]
@@ -56,8 +56,8 @@ class OperatorTable(Struct):
     total_device_time: float | None
     total_host_time: float | None
     calls: int  # in the input
-    device_rows: int  # before the cut to the top ones
-    host_rows: int
+    device_row_count: int  # before the cut to the top ones
+    host_row_count: int
     copy_time: CopyTime
     peak_device: str | None  # whose peak `held_at_peak_bytes` is part of
     peak_bytes: int | None

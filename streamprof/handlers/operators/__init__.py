@@ -129,8 +129,8 @@ class OperatorHandler(Handler):
             total_device_time=self._device.total,
             total_host_time=self._host.total,
             calls=self._calls,
-            device_rows=self._device.rows.count,
-            host_rows=self._host.rows.count,
+            device_row_count=self._device.rows.count,
+            host_row_count=self._host.rows.count,
             copy_time=self._copies.result(),
             peak_device=fullest.name if fullest else None,
             peak_bytes=fullest.peak_bytes if fullest else None,
@@ -143,8 +143,8 @@ class OperatorHandler(Handler):
         query, sides = self._query, (self._device, self._host)
         if all(side.total is None for side in sides):
             return [
-                "This input has no operator times. PyTorch profiler traces have them, as do "
-                "MegEngine's timelines and graph profiles, and logs with operator events."
+                "Found no operator times. They are read from PyTorch's and MXNet's profiler "
+                "traces, MegEngine's timelines and graph profiles, and a log's operator events."
             ]
         notes = []
         mixed = query.aggregate and query.aggregate_by in (None, "scope")

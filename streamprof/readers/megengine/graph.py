@@ -31,7 +31,6 @@ _ANOMALIES = {
     "unreadable_entry": "an entry of the profile could not be read; its figures are N/A",
     "unknown_operator": "times were given for an operator that is not in the graph, and left out",
     "unknown_variable": "an operator named a variable that is not in the graph; its dtype is N/A",
-    "bad_timing": "a timing ended before it began, and was left out",
 }
 
 
@@ -135,14 +134,8 @@ class _Profile:
             return None
 
     def _timings(self, entry: object) -> tuple[Timing, ...]:
-        timings = []
-        for part in (self._typed(entry, dict[str, Any]) or {}).values():
-            if timing := self._typed(part, Timing):
-                if timing.start <= timing.end:
-                    timings.append(timing)
-                else:
-                    self.repairs["bad_timing"] += 1
-        return tuple(timings)
+        parts = (self._typed(entry, dict[str, Any]) or {}).values()
+        return tuple(filter(None, (self._typed(part, Timing) for part in parts)))
 
     def _layout(self, variable_id: str | int) -> _Layout:
         if self._variables and str(variable_id) not in self._variables:
