@@ -150,8 +150,9 @@ def test_a_plan_that_stops_before_its_storage_block_does_is_incomplete(tmp_path)
         assert plan_of(tmp_path, "".join(lines[:count]))["complete"] == (count == end), count
 
 
-def test_a_plan_that_ends_in_a_variable_is_incomplete(tmp_path):
-    assert not plan_of(tmp_path, logged(HALF_PLAN + "node 5 var\n"))["complete"]
+@pytest.mark.parametrize("end", ["node 5 var\n", "node 0 var\n", "no", "\t\tinput "])
+def test_a_log_that_ends_in_a_variable_or_inside_a_line_is_incomplete(end, tmp_path):
+    assert not plan_of(tmp_path, logged(HALF_PLAN + end))["complete"]
 
 
 def test_replay_does_not_keep_the_plans_that_it_passes_over():

@@ -24,6 +24,7 @@ _SIZED = re.compile(
     r"(?: -> (?:group (?P<group>-?\d{1,9})|(?:var|external)(?: storage)? \((?P<code>-\d)\)))?"
 )
 _STORAGE_TYPE = re.compile(r": (default|csr|row_sparse|unknown|undefined)")
+_CUT_LINE = re.compile(r"[ /]src/\S*\s*[a-z]{0,6} ?\Z")  # MXNet ends each of its lines
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PROCESS_TAG = re.compile(r"\[\d{1,6},\d{1,4}\]<std(?:err|out)>:? ?")  # from mpirun and horovodrun
 
@@ -63,7 +64,7 @@ class Block:
     def is_plan(self) -> bool:
         return any(entry.shape is not None for entry in self.entries())
 
-    def outline(self) -> list[str | int]:
+    def outline(self) -> list[object]:
         """The operators and entry ids, which a graph's plan and storage blocks have in common."""
         return [
             item
@@ -93,11 +94,14 @@ class BlockReader:
         return [Anomaly(name, _REPAIRS[name], n, True) for name, n in self._repairs.items()]
 
     def read(self, lines: Iterable[str]) -> Iterator[Block]:
+        line = ""
         for number, line in enumerate(lines, start=1):
             if "node " in line or "put " in line:
                 yield from self._take(number, _COLOUR.sub("", line).strip("\0").rstrip())
         for process, block in list(self._open.items()):
             yield from self._close(process, cut=_stops_short(block, self._closed.get(process)))
+        if not line.endswith("\n") and _CUT_LINE.search(line[-256:]):
+            self._repairs["missing_plan_lines"] = self._repairs["missing_plan_lines"] or 1
 
     def _take(self, number: int, line: str) -> Iterator[Block]:
         tag = _PROCESS_TAG.search(line)
@@ -167,8 +171,8 @@ def _is_whole(block: Block) -> bool:
 
 
 def _stops_short(last: Block, before: Block | None) -> bool:
-    """Whether a log's last plan ends in a variable, or sooner than its storage block did."""
+    """Whether the last block ends in a variable, or is a plan shorter than its storage block."""
     if not last.is_plan:
-        return False
+        return last.nodes[-1].op == "var"
     ours, whole = last.outline(), before.outline() if before and not before.is_plan else []
     return ours != whole and (last.nodes[-1].op == "var" or ours == whole[: len(ours)])
