@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from streamprof.analysis.diff import Change, DeviceDiff, HoldingsDiff
+from streamprof.snapshot.holdings import ATTRIBUTIONS
 from streamprof.text import shorten
 from streamprof.units import format_size
 
@@ -32,12 +33,8 @@ def _table_lines(changes: Sequence[Change], unnamed: str, rows: int) -> list[str
 def change_lines(diff: HoldingsDiff, rows: int) -> list[str]:
     """The largest changes, in each attribution that says something."""
     lines = []
-    for title, changes, unnamed in (
-        ("scope", diff.by_scope, "(no scope)"),
-        ("source line", diff.by_line, "(no stack)"),
-        ("category", diff.by_category, "(no category)"),
-        ("name", diff.by_name, "(unnamed)"),
-    ):
+    for field, title, unnamed in ATTRIBUTIONS:
+        changes = getattr(diff, field)
         if any(row.key for row in changes):
             lines += [f"  by {title}:", *_table_lines(changes, unnamed, rows)]
     return lines

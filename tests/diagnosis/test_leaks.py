@@ -186,6 +186,72 @@ def test_without_step_marks_the_period_is_inferred_and_the_finding_says_so():
     assert "no step marks" in leak.evidence[0]
 
 
+def growing_history(scope="metrics"):
+    sizes = iter(range(MIB, 1000 * MIB, MIB))
+    return Queue(1, lambda: next(sizes), scope)
+
+
+@with_and_without_marks
+def test_the_forecast_for_torch_cat_counts_the_old_tensor_beside_the_new(marks):
+    capacity = 300 * MIB
+    survived = max(n for n in range(110, 125) if loop(n, growing_history()).peak <= capacity)
+    (leak,) = loop(20, growing_history(), marks).findings(capacity=capacity)
+    assert (leak.scope, leak.bytes_per_step, leak.steps_inferred) == ("metrics", MIB, not marks)
+    assert leak.steps_to_oom == pytest.approx(survived - 20, abs=1)
+
+
+def test_without_step_marks_a_models_growing_cache_is_no_leak():
+    assert leaks(loop(30, growing_history("model/attention"), marks=False)) == []
+
+
+def test_the_evidence_gives_the_peak_that_was_reached_and_the_largest_tensor():
+    story = loop(10, lambda story, step: [story.new(size, name=f"n{size}") for size in (MIB, 4)])
+    story.step()
+    evidence = " ".join(story.findings()[0].evidence)
+    assert f"peaked at {story.peak / MIB:.1f} MiB" in evidence
+    assert f"n{MIB} " in evidence
+
+
+@pytest.mark.parametrize("set_up", [0, 1])
+def test_without_step_marks_a_leak_may_be_large_and_share_its_site_with_state(set_up):
+    leaking = both(keep(99 * MIB, when=lambda step: step == set_up), keep(16 * MIB))
+    assert leaks(loop(20, leaking, marks=False)) == [("metrics", 16 * MIB)]
+
+
+def test_without_step_marks_a_slow_first_iteration_hides_no_leak():
+    story = Story(marks=False)
+    for step in range(40):
+        story.new(4096, "metrics")
+        story.t += 0 if step else 5_000_000
+        story.train()
+    assert leaks(story) == [("metrics", 4096)]
+
+
+def test_a_forgotten_no_grad_is_a_leak_however_erratic_the_clock():
+    story, rng = Story(marks=False), random.Random(0)
+    for step in range(40):
+        story.new(MIB, stack=1, name="input")
+        story.t += rng.choice([0, 0, 9000]) if step else 400_000
+        scratch = story.new(MIB, "fc")
+        story.new(MIB, stack=1, name="relu")
+        story.free(scratch)
+    story.events.insert(0, Stack(1, (Frame("main", "train.py", 7),)))
+    assert leaks(story) == [("", 2 * MIB)]
+
+
+@with_and_without_marks
+@pytest.mark.parametrize("size", [lambda n: int(MIB * 0.9**n), lambda n: MIB // (n + 1)])
+def test_growth_that_tapers_off_raises_nothing_in_a_short_log(size, marks):
+    for steps in range(5, 25):
+        assert leaks(loop(steps, lambda story, step: story.new(size(step)), marks)) == []
+
+
+@with_and_without_marks
+def test_a_queue_raises_nothing_as_soon_as_it_turns_over(marks):
+    for steps in range(32 if marks else 33, 40):
+        assert leaks(loop(steps, Queue(30), marks)) == []
+
+
 def filling_cache(keys, seed):
     rng, seen = random.Random(seed), set()
 

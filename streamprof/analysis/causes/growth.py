@@ -12,6 +12,7 @@ FEWEST_STEPS = 4  # equal additions that span half of the run
 _FEWEST_LATE = 6  # equal additions in a smaller part of it
 _FEWEST_UNEQUAL = 8  # unequal additions, one in every step
 _FEWEST_IRREGULAR = 16
+_FEWEST_SLOWING = 32  # fewer additions than this must come as often late as early
 _FEWEST_AFTER_NOISE = 16  # equal additions that follow many irregular ones
 _WARM_UP = 3
 _ONE_OFFS = 2
@@ -51,9 +52,18 @@ def keeps_pace(moments: Sequence[int], sizes: Sequence[int], end: int) -> bool:
         quarter = (4 * (moment - start) - 1) // span
         counts[quarter] += 1
         totals[quarter] += size
-    as_often = sum(counts[2:]) >= 0.75 * sum(counts[:2])
+    if _tapers_off(sizes):
+        return False
+    early, late = sum(counts[:2]), sum(counts[2:])
+    as_often = late >= (0.75 * early if len(sizes) >= _FEWEST_SLOWING else early - 1)
     as_large = sum(totals[2:]) >= 0.5 * sum(totals[:2])
     return as_often and as_large and min(totals) >= 0.08 * sum(totals)
+
+
+def _tapers_off(sizes: Sequence[int]) -> bool:
+    """Whether additions never grow and mostly shrink, as on the way to a ceiling."""
+    changes = [after - before for before, after in pairwise(sizes)]
+    return max(changes) <= 0 and 2 * changes.count(0) < len(changes)
 
 
 def _without_one_offs(sizes: Sequence[int]) -> Sequence[int]:

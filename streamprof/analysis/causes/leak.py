@@ -13,6 +13,7 @@ from streamprof.text import OTHER
 from streamprof.units import format_size, plural
 
 MOST_FINDINGS = 5  # on one device
+FEWEST_REGROWTHS = 8
 _CHIEF_SHARE = 1 / 3
 _SITES_LISTED = 4
 
@@ -24,7 +25,7 @@ _GRAPH = (
     "Many sites that leak together suggest a kept autograd graph: detach the loss or output "
     "that you store or add up, as in total += loss.item()."
 )
-_REGROWN = (
+REGROWN = (
     "A tensor here is replaced by a larger one again and again, as by torch.cat: cap its length, "
     "or move it off the device."
 )
@@ -39,6 +40,13 @@ class Leak(NamedTuple):
     example: Tensor
     sites: int = 1
     regrown: bool = False  # it grows by replacement
+
+
+def regrowth(steps: int, size: int) -> str:
+    return (
+        f"A tensor was replaced by a larger one in {plural(steps, 'step')} or more, "
+        f"and has reached {format_size(size)}."
+    )
 
 
 def without_numbers(scope: str) -> str:
@@ -88,8 +96,8 @@ def _finding(device: str, leak: Leak, stacks: StackTable) -> Finding:
         device,
         leak.bytes,
         f"Leak of {format_size(leak.rate)} a step on {device}, from {where}",
-        [leak.pattern, f"The latest is {about_tensor(example)}.", *callers(stacks, example)],
-        _REGROWN if leak.regrown else _KEPT,
+        [leak.pattern, f"Among the latest is {about_tensor(example)}.", *callers(stacks, example)],
+        REGROWN if leak.regrown else _KEPT,
         scope=leak.scope,
         line=leak.line if leak.line not in ("", OTHER) else None,
         bytes_per_step=max(round(leak.rate), 1),

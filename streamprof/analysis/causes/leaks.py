@@ -31,8 +31,8 @@ class LeakHandler(Handler):
         if not marks:
             snapshot.unchecked.append(
                 f"{LEAK_TOPIC}the input has no step marks, so only time windows were compared, "
-                "and a leak may be missed. Mark steps with `step` events or the profiler's step(), "
-                "or record with streamprof run."
+                "and a leak may be missed. Mark steps with streamprof.step() at the top of the "
+                "loop, with the profiler's step(), or with `step` events."
             )
         elif marks < FEWEST_STEPS:
             snapshot.unchecked.append(
@@ -51,11 +51,12 @@ class LeakHandler(Handler):
 
         stacks, peak = self._live.stacks, snapshot.devices[state.name].peak
         at_end = UnmarkedLeaks(snapshot, state.name, stacks, snapshot.t)
-        if at_end.is_worth_a_look():
-            return at_end.among(self._index.by_birth(state))
+        if at_end.is_worth_a_look() and (leaks := at_end.among(self._index.by_birth(state))):
+            return leaks
         # A program that cleans up shows its leak at the peak, shortly before.
         is_late = 5 * (snapshot.t - peak.t) <= snapshot.t - snapshot.start
-        if is_late and 2 * state.live_bytes < peak.bytes:
+        is_over = snapshot.session is not None and snapshot.session.status == "success"
+        if is_late and (1 if is_over else 2) * state.live_bytes < peak.bytes:
             at_peak = UnmarkedLeaks(snapshot, state.name, stacks, peak.t)
             if at_peak.is_worth_a_look():
                 return at_peak.among(self._index.at_peak(state))

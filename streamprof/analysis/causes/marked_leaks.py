@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from streamprof.analysis.causes.growth import FEWEST_STEPS, Growth, steady_growth
-from streamprof.analysis.causes.leak import Leak, shared_line, shared_scope
+from streamprof.analysis.causes.leak import (
+    FEWEST_REGROWTHS,
+    Leak,
+    regrowth,
+    shared_line,
+    shared_scope,
+)
 from streamprof.analysis.causes.retention import Retention, Site
 from streamprof.handlers.tensor import DeviceState
-from streamprof.units import format_size, plural
+from streamprof.units import format_size
 
 _SHORT_RUN = 12  # steps; up to here the one under way is needed as evidence
-_FEWEST_REGROWTHS = 8
 _FEWEST_POOLED_SITES = 3
 _FEWEST_POOLED_STEPS = 12
 
@@ -31,12 +36,19 @@ class MarkedLeaks:
         sites = [site for site in self._books.sites.values() if site.account.device is device]
         leaks, others = [], []
         for site in sites:
-            if leak := self._early(site) or self._accumulated(site) or self._regrown(site):
+            if self._has_turned_over(site):
+                others.append(site)
+            elif leak := self._early(site) or self._accumulated(site) or self._regrown(site):
                 leaks.append(leak)
             else:
                 others.append(site)
         spread = self._spread(device, others)
         return leaks + ([spread] if spread else [])
+
+    def _has_turned_over(self, site: Site) -> bool:
+        """A queue or cache has just filled: its first eviction would pass for a stray."""
+        first = site.last_collection == self._last and site.longest_life > site.lifetime
+        return first and self._open[site] <= 0
 
     def _early(self, site: Site) -> Leak | None:
         """A short run: each step, the open one too, has left the same more than the one before."""
@@ -71,21 +83,17 @@ class MarkedLeaks:
     def _regrown(self, site: Site) -> Leak | None:
         """The site keeps as many tensors as ever, but they get larger."""
         rises = site.rises[1:]
-        if len(rises) < _FEWEST_REGROWTHS or any(rise.tensors for rise in rises):
+        if len(rises) < FEWEST_REGROWTHS or any(rise.tensors for rise in rises):
             return None
         sizes = [rise.bytes for rise in rises]
         growth = steady_growth([rise.step for rise in rises], sizes, self._last)
         # Sequence lengths that rise for a while have been this high before.
-        if growth is None or growth.additions < _FEWEST_REGROWTHS:
+        if growth is None or growth.additions < FEWEST_REGROWTHS:
             return None
         if site.bytes < 2 * site.earlier_high:
             return None
-        pattern = (
-            f"Its live bytes have not fallen in {plural(self._last - site.rises[0].step, 'step')} "
-            f"or more, and have reached {format_size(site.bytes)}."
-        )
-        leak = _leak(site, growth)
-        return leak._replace(bytes=site.bytes, pattern=pattern, regrown=True)
+        pattern = regrowth(len(rises), site.bytes)
+        return _leak(site, growth)._replace(bytes=site.bytes, pattern=pattern, regrown=True)
 
     def _spread(self, device: DeviceState, sites: Sequence[Site]) -> Leak | None:
         """Growth that no one site shows, as where each step has a scope of its own."""

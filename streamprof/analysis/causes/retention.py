@@ -36,7 +36,8 @@ class Site:
     def __init__(self, example: Tensor, line: str) -> None:
         self.account = example.account
         self.line = line
-        self.example = example  # the newest tensor that it has kept
+        self.example = example  # the largest that it has kept of its latest step
+        self.example_born = -1
         self.bytes = 0
         self.cohorts: dict[int, int] = {}  # live bytes, by the step that made them
 
@@ -125,6 +126,15 @@ class Retention(Handler):
             self._older[tensor.account.device] += tensor.size
 
     def _close_books(self) -> None:
+        live, ends = self._live, self._step_ends
+        survivors = list(live.owners(self._serial))
+        if survivors or self._deaths or self._older:  # most steps leave all as it was
+            self._book(survivors)
+        self.finished += len(ends)
+        self._serial = live.serial
+        ends.clear()
+
+    def _book(self, survivors: list[Tensor]) -> None:
         live, ends, first = self._live, self._step_ends, self.finished
         changes: dict[Site, list[int]] = {}
         for site, size, born, died in self._deaths:
@@ -133,7 +143,6 @@ class Retention(Handler):
             change[0] -= size
             change[1] -= 1
         self._deaths.clear()
-        survivors = list(live.owners(self._serial))
         for tensor in survivors:
             size = tensor.size
             if not size or tensor.event.preexisting:
@@ -141,8 +150,8 @@ class Retention(Handler):
             site = self._by_stack.get((tensor.account, tensor.event.stack)) or self._site(tensor)
             born = first + bisect_left(ends, tensor.serial)
             site.cohorts[born] = site.cohorts.get(born, 0) + size
-            if tensor.serial > site.example.serial:
-                site.example = tensor
+            if (born, size) > (site.example_born, site.example.size):
+                site.example, site.example_born = tensor, born
             self._kept[tensor.serial] = site, born
             change = changes.setdefault(site, [0, 0])
             change[0] += size
@@ -150,16 +159,13 @@ class Retention(Handler):
         if survivors:
             live.settle()  # so that their frees are reported
 
-        self.finished += len(ends)
-        self._serial = live.serial
-        ends.clear()
+        last = first + len(ends) - 1
         for site, (size, tensors) in changes.items():
             if size:
-                site.changed(self.finished - 1, size, tensors)
-        if self._older:
-            for device, size in self._older.items():
-                self.older_freed[device].append((self.finished - 1, size))
-            self._older.clear()
+                site.changed(last, size, tensors)
+        for device, size in self._older.items():
+            self.older_freed[device].append((last, size))
+        self._older.clear()
 
     def _key(self, tensor: Tensor) -> tuple[ScopeAccount, str]:
         return tensor.account, self._live.stacks.line(tensor.event.stack)

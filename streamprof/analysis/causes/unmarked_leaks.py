@@ -6,21 +6,19 @@ a queue. One pass through a model's layers looks much the same, and needs furthe
 """
 
 import re
-from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
-from statistics import median_low
 
-from streamprof.analysis.causes.growth import keeps_pace
 from streamprof.analysis.causes.leak import Leak, without_numbers
+from streamprof.analysis.causes.regrowth import regrown_leaks
+from streamprof.analysis.causes.series import FEWEST_PERIODS, Series
 from streamprof.handlers.stacks import StackTable
 from streamprof.handlers.tensor import ScopeAccount, Tensor
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Timeline
 from streamprof.units import format_size, format_time
 
-FEWEST_PERIODS = 8
 _MORE_THAN_LAYERS = 1000
 _CANDIDATES = 200
 _CHECKPOINTS = 5
@@ -61,56 +59,13 @@ class _Floor:
         return max((high - low for high, low in zip(highs, lows, strict=False)), default=0)
 
     def is_rising(self) -> bool:
-        width = (self.end - self.start) // 6
-        return self.at(self.end - width, width) > self.at(self.end - 2 * width, width)
+        """A slow start may leave the loop only a small part of the time."""
+        widths = ((self.end - self.start) // parts for parts in (6, 24, 96))
+        return any(self.at(self.end - w, w) > self.at(self.end - 2 * w, w) for w in widths)
 
 
-class _Series:
-    """One site's live tensors, gathered into the bursts in which they were made."""
-
-    def __init__(self, tensors: list[Tensor], line: str) -> None:
-        self.example, self.line = tensors[-1], line
-        times = [tensor.event.t for tensor in tensors]
-        pause = _typical_gap(times) // 4
-        self.times, self.sizes = [times[0]], [tensors[0].size]
-        for (before, t), tensor in zip(pairwise(times), tensors[1:], strict=True):
-            if t - before > pause:
-                self.times.append(t)
-                self.sizes.append(0)
-            self.sizes[-1] += tensor.size
-        # The first burst may hold what was set up, and the last what is still in use.
-        if len(self.sizes) > 2:
-            usual = self.sizes[1:-1]
-            if self.sizes[0] > 2 * max(usual):
-                del self.times[0], self.sizes[0]
-            self.sizes[-1] = min(self.sizes[-1], max(usual))
-        self._totals = [0, *accumulate(self.sizes)]
-        self.bytes = self._totals[-1]
-        self.span = self.times[-1] - self.times[0]
-        self.period = self.span // max(len(self.times) - 1, 1)
-
-    def added(self, start: int, end: int) -> int:
-        first, last = (bisect_right(self.times, t) for t in (start, end))
-        return self._totals[last] - self._totals[first]
-
-    def rate(self) -> float:
-        usual = median_low(self.sizes)
-        mostly = 4 * self.sizes.count(usual) >= 3 * len(self.sizes)
-        return usual if mostly else self.bytes / len(self.sizes)
-
-    def is_regular(self, floor: _Floor) -> bool:
-        return (
-            len(self.times) >= FEWEST_PERIODS
-            and 4 * self.span >= floor.end - floor.start
-            and floor.end - self.times[-1] <= max(2 * self.period, self.span // 20)
-            and keeps_pace(self.times, self.sizes, self.times[-1])
-        )
-
-
-def _typical_gap(times: Sequence[int]) -> int:
-    """The length of the gap in which the middle moment lies, were the gaps sorted."""
-    gaps = sorted(after - before for before, after in pairwise(times))
-    return gaps[bisect_right(list(accumulate(gaps)), sum(gaps) // 2) % len(gaps)]
+def _is_in_a_pass(scope: str, functions: Iterable[str]) -> bool:
+    return bool(_PASS_SCOPE.search(scope)) or any(map(_PASS_FUNCTION.search, functions))
 
 
 class UnmarkedLeaks:
@@ -124,15 +79,26 @@ class UnmarkedLeaks:
     def is_worth_a_look(self) -> bool:
         return self._floor.is_rising()
 
-    def among(self, tensors: Iterable[Tensor]) -> list[Leak]:
+    def among(self, tensors: Collection[Tensor]) -> list[Leak]:
         """`tensors` were live at that moment, and come oldest first."""
-        leaking: list[_Series] = []
+        leaking: list[Series] = []
         for series in self._candidates(tensors):
-            if self._lifts_floor(series, leaking) and self._is_in_a_loop(series):
+            grows = self._lifts_floor(series, leaking) and not self._turns_over(series)
+            if grows and self._is_in_a_loop(series):
                 leaking.append(series)
-        return [self._leak(series) for series in leaking]
+        if leaking:
+            return [self._leak(series) for series in leaking]
+        regrown = regrown_leaks(self._device.flow.chunks, tensors, self._stacks)
+        return [leak for leak, since in regrown if self._regrowth_is_a_leak(leak, since)]
 
-    def _candidates(self, tensors: Iterable[Tensor]) -> list[_Series]:
+    def _regrowth_is_a_leak(self, leak: Leak, since: int) -> bool:
+        """A model's cache of keys and values grows so too, within one call of `generate`."""
+        floor, born = self._floor, leak.example.event.t
+        functions = [frame.name for frame in self._stacks.frames(leak.example.event.stack)]
+        is_fresh = floor.end - born <= (born - since) // 4
+        return is_fresh and not _is_in_a_pass(leak.scope, functions)
+
+    def _candidates(self, tensors: Iterable[Tensor]) -> list[Series]:
         by_stack: dict[tuple[ScopeAccount, int | None], list[Tensor]] = defaultdict(list)
         for tensor in tensors:
             if tensor.size and not tensor.event.preexisting:
@@ -141,15 +107,15 @@ class UnmarkedLeaks:
         for (account, stack), members in by_stack.items():
             sites[account, self._stacks.line(stack)] += members
         every = (
-            _Series(sorted(members, key=lambda tensor: tensor.serial), line)
+            Series(sorted(members, key=lambda tensor: tensor.serial), line)
             for (_, line), members in sites.items()
             if len(members) >= FEWEST_PERIODS
         )
-        regular = [series for series in every if series.is_regular(self._floor)]
+        regular = [series for series in every if series.lasts(self._floor.start, self._floor.end)]
         largest = sorted(regular, key=lambda series: -series.bytes)[:_CANDIDATES]
         return sorted(largest, key=lambda series: -series.span)
 
-    def _checkpoints(self, series: _Series) -> tuple[list[int], int]:
+    def _checkpoints(self, series: Series) -> tuple[list[int], int]:
         """The starts of a few windows across the series, and their width."""
         width = max(3 * series.period // 2, series.span // 16)
         room = series.span - width
@@ -157,7 +123,7 @@ class UnmarkedLeaks:
             series.times[0] + room * i // (_CHECKPOINTS - 1) for i in range(_CHECKPOINTS)
         ], width
 
-    def _lifts_floor(self, series: _Series, others: Sequence[_Series]) -> bool:
+    def _lifts_floor(self, series: Series, others: Sequence[Series]) -> bool:
         floor = self._floor
         starts, width = self._checkpoints(series)
         for start, end in pairwise(starts):
@@ -173,7 +139,20 @@ class UnmarkedLeaks:
             starts[0], starts[-1]
         )
 
-    def _is_in_a_loop(self, series: _Series) -> bool:
+    def _turns_over(self, series: Series) -> bool:
+        """Whether the site has freed what it kept for long, as a queue or a collector does."""
+        births = {
+            chunk.start
+            for chunk in self._device.flow.chunks
+            if (chunk.scope, chunk.stack) in series.places
+            and not (chunk.live or chunk.view)
+            and chunk.end < series.times[-1]
+            and chunk.end - chunk.start
+            > (3 * series.period if chunk.size == series.example.size else series.span // 2)
+        }
+        return len(births) > 1
+
+    def _is_in_a_loop(self, series: Series) -> bool:
         floor, scope = self._floor, series.example.account.scope
         starts, width = self._checkpoints(series)
         swing = min(floor.swing(start, end + width) for start, end in pairwise(starts))
@@ -184,12 +163,15 @@ class UnmarkedLeaks:
             return self._outlasts_a_pass(series, functions)
         if len(series.times) > _MORE_THAN_LAYERS:
             return True
-        if _PASS_SCOPE.search(scope) or any(map(_PASS_FUNCTION.search, functions)):
+        if _is_in_a_pass(scope, functions):
             outnumbers = swing >= 4 * series.rate() and self._outnumbers_layers(series)
             return outnumbers or self._outlasts_a_pass(series, functions)
-        return swing >= series.rate() * (1 if scope or functions else 4)
+        account = series.example.account
+        if scope and account.peak_bytes <= series.held:  # so the frees are other code's
+            return True
+        return swing >= series.rate() * (0.25 if functions else 1 if scope else 4)
 
-    def _outnumbers_layers(self, series: _Series) -> bool:
+    def _outnumbers_layers(self, series: Series) -> bool:
         """Whether layers have numbered scopes, and the site ran too often to be one in each."""
         families = Counter(without_numbers(row.scope) for row in self._device.scopes)
         layers = max(families.values(), default=0)
@@ -198,7 +180,7 @@ class UnmarkedLeaks:
             families[without_numbers(scope)], 1
         )
 
-    def _outlasts_a_pass(self, series: _Series, functions: Sequence[str]) -> bool:
+    def _outlasts_a_pass(self, series: Series, functions: Sequence[str]) -> bool:
         """Whether the site grew throughout a trace in which backward passes ran."""
         floor, snapshot = self._floor, self._snapshot
         if floor.end != snapshot.t or 3 * series.span < 2 * (floor.end - floor.start):
@@ -209,7 +191,7 @@ class UnmarkedLeaks:
         names += (frame.name for frames in snapshot.stacks.values() for frame in frames)
         return any(map(_BACKWARD.search, names))
 
-    def _leak(self, series: _Series) -> Leak:
+    def _leak(self, series: Series) -> Leak:
         period = format_time(series.period, self._snapshot.clock)
         pattern = (
             f"With no step marks to go by, a step is inferred: every {period} or so, this site "

@@ -3,7 +3,7 @@
 from streamprof.handlers.stacks import StackTable
 from streamprof.handlers.tensor import Tensor
 from streamprof.snapshot import Snapshot
-from streamprof.snapshot.holdings import Holdings, TensorInfo
+from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings, TensorInfo
 from streamprof.text import shorten
 from streamprof.units import format_size
 
@@ -39,15 +39,11 @@ def callers(stacks: StackTable, tensor: Tensor) -> list[str]:
 def holder_lines(held: Holdings, rows: int) -> list[str]:
     """A sentence for each attribution that says something."""
     lines = []
-    for title, table in (
-        ("category", held.by_category),
-        ("source line", held.by_line),
-        ("scope", held.by_scope),
-        ("name", held.by_name),
-    ):
+    for field, title, unnamed in ATTRIBUTIONS:
+        table = getattr(held, field)
         if set(table) - {"", "preexisting"} and held.bytes:
             parts = (
-                f"{shorten(key, _HOLDER_WIDTH) or '(none)'} {_share(size, held)}"
+                f"{shorten(key, _HOLDER_WIDTH) or unnamed} {_share(size, held)}"
                 for key, size in list(table.items())[:rows]
                 if 100 * size >= held.bytes or size == max(table.values())
             )
