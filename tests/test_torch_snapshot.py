@@ -170,6 +170,20 @@ def test_memory_falls_at_the_request_and_is_reusable_at_the_completion(tmp_path)
     ]
 
 
+@pytest.mark.parametrize("table_rows", [1, 7, 8192])
+def test_completions_change_no_figure_however_late_they_come(table_rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "TABLE_ROWS", table_rows)
+    for seed in range(12):
+        content, truths = generated(seed)
+        for trace in content["device_traces"]:
+            delays = [(2.5 + seed) * (each["action"] == "free_completed") for each in trace]
+            trace[:] = [trace[n] for n in sorted(range(len(trace)), key=lambda n: n + delays[n])]
+        result = replayed(tmp_path, content)
+        figures = {name: (d.peak.bytes, d.live_bytes) for name, d in result.devices.items()}
+        assert figures == {name: truth[:2] for name, truth in truths.items()}, seed
+        assert result.anomalies == {}, seed
+
+
 @pytest.mark.parametrize("kept", ["free_requested", "free_completed", "free"])
 def test_one_kind_of_free_entry_is_enough(kept, tmp_path):
     trace = [entry(kept, 512, 7), *[entry("alloc", 0, 100), entry(kept, 0, 100)] * 2]

@@ -89,13 +89,35 @@ def test_the_fast_path_learns_any_layout(writer, seed):
     assert hit_rate > 0.85
 
 
-def test_the_fast_path_takes_old_files_that_spell_out_every_frame():
-    stacks = ([frame(line=line) for line in range(2 + n % 5)] for n in range(300))
-    trace = [entry("alloc", frames=frames) for frames in stacks]
-    data = pickle.dumps({**snapshot(trace), "cited": [trace[-5]["frames"][1], trace[-4]]}, 4)
+def with_own_texts(place):
+    return place | {key: place[key].encode().decode() for key in ("name", "filename")}
+
+
+REWRITES = {
+    "as old files have it": lambda record: record,
+    "frames first": lambda record: dict(reversed(record.items())),
+    "own keys": lambda record: {key.encode().decode(): item for key, item in record.items()},
+    "own texts": lambda record: record | {"frames": list(map(with_own_texts, record["frames"]))},
+}
+
+
+@pytest.mark.parametrize("rewrite", REWRITES)
+def test_the_fast_path_takes_files_that_spell_out_every_frame(rewrite):
+    stacks = ([frame("reuse", line=n) for n in range(12 + n % 5)] for n in range(300))
+    trace = [REWRITES[rewrite](entry("alloc", frames=frames)) for frames in stacks]
+    cited = [trace[-5]["frames"][1], trace[-4], *trace[-3]]
+    data = pickle.dumps({**snapshot(trace), "cited": cited}, 4)
     ours, hit_rate = load(data)
     assert ours == as_we_keep_it(pickle.loads(data))
     assert hit_rate > 0.9
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_stacks_that_share_their_first_thousand_frames_stay_apart(writer):
+    places = [frame(line=line) for line in range(1003)]
+    used = [(512 * n, 8, {"frames": places[: 999 + n % 5]}) for n in range(15)]
+    data = WRITERS[writer]([segment(used)])
+    assert load(data)[0] == as_we_keep_it(pickle.loads(data))
 
 
 @pytest.mark.parametrize("writer", WRITERS)

@@ -107,6 +107,9 @@ class FastPath:
         for column in self._layout.columns:
             codes = own_codes
             memoised: list[bytes] = []
+            for put in column.key_puts:
+                key_codes = np.full(count, self._memo.intern(column.key), np.int32)
+                puts.append(_Put(groups[put], key_codes))
             if column.key in NUMBERS and column.head is not None:
                 table[column.key] = tokens.numbers(groups[column.head])
             elif column.key is not None and column.head is not None:

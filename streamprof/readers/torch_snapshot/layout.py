@@ -17,6 +17,7 @@ from streamprof.readers.torch_snapshot.tokens import (
     PUT,
     REFERENCE,
     decode_text,
+    end_of_frames,
     number,
     pattern,
     text_header,
@@ -33,7 +34,9 @@ _ITEM = rb"(?:%s|%s)" % (REFERENCE, INTEGER)
 LIST_ITEMS = pattern(rb"\(%s*e|%sa|" % (_ITEM, _ITEM))
 # Runs to each "e" in turn until the rest of the record fits, which is many times faster than
 # reading item by item. Each distinct match is checked against LIST_ITEMS once.
-_LOOSE_ITEMS = rb"\([^e]*(?:e[^e]*){0,40}?e|(?:%s)a|" % REFERENCE
+_LOOSE_ITEMS, _LOOSE_FRAMES = (
+    rb"\([^e]*(?:e[^e]*){0,%d}?e|(?:%s)a|" % (most, REFERENCE) for most in (8, 4000)
+)
 
 
 @dataclass
@@ -41,6 +44,7 @@ class _Field:
     key_tokens: set[bytes]
     forms: set[bytes] = field(default_factory=set)  # of its value, besides a reference
     optional: bool = False
+    key_put: bool = False  # its key may be spelled out and memoised anew
     put: bool = False  # its value may be memoised
     late_put: bool = False  # after a list's items, as the C++ writer does
 
@@ -52,6 +56,7 @@ class Column(NamedTuple):
     head: int | None  # the value's first opcode, with its argument
     items: int | None  # the rest of a list
     puts: tuple[int, ...]
+    key_puts: tuple[int, ...] = ()
 
 
 class Layout:
@@ -77,6 +82,7 @@ class Layout:
             if key is None or key in fields or len(fields) >= _MAX_FIELDS:
                 return False
             fields[key] = _Field({data[position:end]})
+            end, fields[key].key_put = _after_put(data, end)
             position = _after_value(data, end, fields[key])
             if position == end or (key in NUMBERS and fields[key].forms != {INTEGER}):
                 return False
@@ -118,6 +124,7 @@ class Layout:
         for old, new in pairs:
             old.key_tokens |= new.key_tokens
             old.forms |= new.forms
+            old.key_put |= new.key_put
             old.put |= new.put
             old.late_put |= new.late_put
         self._fields = {key: known.get(key) or fields[key] for key in order}
@@ -138,16 +145,18 @@ class Layout:
         self.columns = [Column(None, None, None, puts)]
         for key, known in self._fields.items():
             forms = sorted(known.forms, key=lambda form: (form != PAIR, form))
+            key_put, key_puts = group(PUT + b"|", known.key_put)
             head, (head_group,) = group(b"|".join(forms if key in NUMBERS else [REFERENCE, *forms]))
             put, puts = group(PUT + b"|", known.put)
-            items, items_groups = group(_LOOSE_ITEMS, rb"\]" in forms)
+            loose = _LOOSE_FRAMES if key == "frames" else _LOOSE_ITEMS
+            items, items_groups = group(loose, rb"\]" in forms)
             late_put, late_puts = group(PUT + b"|", known.late_put)
             keys = b"|".join(map(re.escape, sorted(known.key_tokens)))
-            source = b"(?:%s)%s%s%s%s" % (keys, head, put, items, late_put)
+            source = b"(?:%s)%s%s%s%s%s" % (keys, key_put, head, put, items, late_put)
             required = not known.optional or key in ("action", "stage")
             parts.append(source if required else b"(?:%s|)" % source)
             items_group = items_groups[0] if items_groups else None
-            self.columns.append(Column(key, head_group, items_group, puts + late_puts))
+            self.columns.append(Column(key, head_group, items_group, puts + late_puts, key_puts))
         closing, puts = group(PUT + b"|", self._record.late_put)
         self.columns.append(Column(None, None, None, puts))
         self.pattern = pattern(b"".join(parts) + rb"u%s(?=[}e])|(.+)" % closing)
@@ -178,7 +187,7 @@ def _after_value(data: bytes, position: int, known: _Field) -> int:
             if form in (PAIR, rb"\]"):
                 position, known.put = _after_put(data, position)
             if form == rb"\]" and data.startswith(b"(}", position):  # old files repeat each frame
-                position = max(data.find(b"eu", position) + 1, position)
+                position = end_of_frames(data, position)
             elif form == rb"\]" and (items := LIST_ITEMS.match(data, position)):
                 position, known.late_put = _after_put(data, items.end())
             break

@@ -35,6 +35,7 @@ class Stacks(dict[int, tuple[int | None, str | None]]):
         self._memo = document.memo
         self._ids = count(1)
         self._undefined: list[Event] = []
+        self._codes: dict[int, int] = {}  # by a stack's identity, since hashing it is slow
 
     def __missing__(self, code: int) -> tuple[int | None, str | None]:
         frames = self._memo.values[code]
@@ -46,7 +47,10 @@ class Stacks(dict[int, tuple[int | None, str | None]]):
         return self[code]
 
     def of(self, frames: tuple[Frame, ...]) -> tuple[int | None, str | None]:
-        return self[self._memo.intern(frames)]
+        """`frames` must outlive this table, as those of the document's blocks do."""
+        if id(frames) not in self._codes:
+            self._codes[id(frames)] = self._memo.intern(frames)
+        return self[self._codes[id(frames)]]
 
     def take_definitions(self) -> list[Event]:
         definitions, self._undefined = self._undefined, []
@@ -201,9 +205,10 @@ class DeviceReplay:
 
     def _other(self, kind: int, t: int, address: int, entry: np.void) -> Event | Mark | None:
         device = self._survey.name
-        if kind == Kind.FREE_COMPLETED and address in self._waiting:
-            return ReleaseComplete(t, self._waiting.pop(address))
-        if kind <= Kind.FREE_COMPLETED:
+        if kind == Kind.FREE_COMPLETED:
+            waiting = self._waiting.pop(address, None)
+            return None if waiting is None else ReleaseComplete(t, waiting)
+        if kind <= Kind.FREE_REQUESTED:
             if address not in self._live:
                 self._document.count("unmatched_free")
                 return None

@@ -80,7 +80,6 @@ class Survey:
         self.final_allocs: dict[int, int] = {}  # the entry that made a final block, to its address
         self._allocs: dict[int, tuple[int, int]] = {}  # the live ones' entry and size, by address
         self._waiting: set[int] = set()
-        self._completes_unasked = False
         self._untouched_blocks = dict(self.record.blocks)
 
         self.older_segments: AddressRanges[PoolKey] = AddressRanges()
@@ -88,6 +87,7 @@ class Survey:
         self._untouched_segments = AddressRanges(self.record.segments)
         self._used_segments: set[int] = set()
 
+        self._completion_frees = self._lacks_requests()
         for table, table_kinds in self.tables():
             self._count(table, table_kinds)
             self._follow_blocks(table, table_kinds)
@@ -100,12 +100,33 @@ class Survey:
         return int(self.counts.sum())
 
     def tables(self) -> Iterator[tuple[Table, Kinds]]:
+        for table, kinds in self._stated_tables():
+            if self._completion_frees:
+                kinds[kinds == Kind.FREE_COMPLETED] = Kind.FREE
+            yield table, kinds
+
+    def _stated_tables(self) -> Iterator[tuple[Table, Kinds]]:
         for table in self._document.rows.tables(self.record.trace):
             kinds = self._kinds[table["action"]]
             frees = (kinds >= Kind.FREE) & (kinds <= Kind.FREE_COMPLETED)
             sizeless = ~frees & ((table["size"] < 0) | (table["size"] > MAX_SIZE))
             kinds[(kinds < Kind.OOM) & (sizeless | (table["addr"] == MISSING))] = Kind.BAD
             yield table, kinds
+
+    def _lacks_requests(self) -> bool:
+        """Whether `skip_actions` left requests out, so that a completion is the whole free."""
+        allocated: set[int] = set()
+        completed = False
+        for table, kinds in self._stated_tables():
+            if np.isin(kinds, (Kind.FREE, Kind.FREE_REQUESTED)).any():
+                return False
+            if completed:
+                continue
+            for address, kind in zip(table["addr"].tolist(), kinds.tolist(), strict=True):
+                completed |= kind == Kind.FREE_COMPLETED and address in allocated
+                if kind == Kind.ALLOC:
+                    allocated.add(address)
+        return completed
 
     def _count(self, table: Table, kinds: Kinds) -> None:
         document = self._document
@@ -123,17 +144,21 @@ class Survey:
         self.marks.update(table[kinds == Kind.USER_DEFINED][["stage", "name", "frames"]].tolist())
 
     def _follow_blocks(self, table: Table, kinds: Kinds) -> None:
-        """Only the first and the last entry at each address say anything new."""
+        """Only the first and the last entry at each address say anything new.
+
+        A completion ends no live block, even where it is logged after its address was reused.
+        """
         rows = np.flatnonzero(kinds <= Kind.FREE_COMPLETED)
         if not len(rows):
             return
         rows = rows[np.argsort(table["addr"][rows], kind="stable")]
         addresses, kinds_there = table["addr"][rows].view(np.uint64), kinds[rows]
-        same = addresses[1:] == addresses[:-1]
-        unasked = same & (kinds_there[:-1] == Kind.ALLOC) & (kinds_there[1:] == Kind.FREE_COMPLETED)
-        self._completes_unasked |= bool(unasked.any())
-        firsts = np.flatnonzero(np.concatenate(([True], ~same)))
-        lasts = rows[np.append(firsts[1:], len(rows)) - 1]
+        opens = np.concatenate(([True], addresses[1:] != addresses[:-1]))
+        firsts = np.flatnonzero(opens)
+        ends = np.append(firsts[1:], len(rows)) - 1
+        deciding = np.arange(len(rows)) * (opens | (kinds_there != Kind.FREE_COMPLETED))
+        decided = np.maximum.accumulate(deciding)[ends]
+        lasts = rows[np.where(kinds_there[decided] == Kind.FREE_REQUESTED, ends, decided)]
         columns = (addresses[firsts], rows[firsts], kinds_there[firsts], lasts, kinds[lasts])
         allocs, waiting, offset = self._allocs, self._waiting, self.entries
         if len(waiting) > _MAX_WAITING:  # completions were left out of the recording
@@ -146,9 +171,9 @@ class Survey:
             *(column.tolist() for column in columns), strict=True
         ):
             self._untouched_blocks.pop(address, None)
-            if allocs.pop(address, None):
-                self._completes_unasked |= first_kind == completed
-            elif first_kind != alloc and address not in waiting:
+            if first == last and first_kind == completed and address in allocs:
+                continue
+            if not allocs.pop(address, None) and first_kind != alloc and address not in waiting:
                 size, stream = int(sizes[first]), unsigned(table["stream"][first])
                 block = Block(size if 0 <= size <= MAX_SIZE else 0, stream, first_kind == completed)
                 self.older_blocks.setdefault(address, block)
@@ -191,11 +216,6 @@ class Survey:
         return Range(address, size, key)
 
     def _conclude(self) -> None:
-        if self._completes_unasked and not self.counts[Kind.FREE_REQUESTED]:
-            # Requests were left out of the recording, so a completion is the whole free.
-            self.wrapped = False
-            for address, block in self.older_blocks.items():
-                self.older_blocks[address] = block._replace(pending=False)
         for address, (entry, size) in self._allocs.items():
             final = self.record.blocks.get(address)
             if final and (final.size == size or not final.exact):

@@ -19,6 +19,7 @@ INTEGER = (
 PAIR = rb"(?:%s)(?:%s)\x86" % (INTEGER, INTEGER)
 CONSTANT = rb"[N\x88\x89]|G.{8}"
 
+LONGEST_STACK_BYTES = 2**16
 CACHE_BYTES = 2**24
 _CACHE_OVERHEAD = 150  # bytes for each key
 
@@ -40,6 +41,20 @@ def text_header(data: bytes, position: int) -> tuple[bytes, int] | None:
         return None
     header = data[position : position + 1 + width]
     return header, int.from_bytes(header[1:], "little")
+
+
+_FRAME_TOKENS = pattern(rb"(?:%s|%s|%s|[}(u])*" % (REFERENCE, PUT, INTEGER))
+
+
+def end_of_frames(data: bytes, position: int) -> int:
+    """Where the marked list of frames at `position` ends; it stays there if that is unclear."""
+    end, limit = position, min(position + LONGEST_STACK_BYTES, len(data))
+    while end < limit and (run := _FRAME_TOKENS.match(data, end, limit)):
+        text = text_header(data, run.end())
+        if text is None:
+            return run.end() + 1 if data.startswith(b"e", run.end()) else position
+        end = run.end() + len(text[0]) + text[1]
+    return position
 
 
 def number(token: bytes) -> int:

@@ -21,14 +21,18 @@ from streamprof.readers.torch_snapshot.framing import (
 )
 from streamprof.readers.torch_snapshot.memo import CONTAINER, NOTHING, Memo
 from streamprof.readers.torch_snapshot.rows import NUMBERS, OBJECTS, Rows, RowStore, as_number
-from streamprof.readers.torch_snapshot.tokens import BoundedCache, decode_text
+from streamprof.readers.torch_snapshot.tokens import (
+    LONGEST_STACK_BYTES,
+    BoundedCache,
+    decode_text,
+    end_of_frames,
+)
 from streamprof.text import shorten
 
 HIGHEST_PROTOCOL = 5
 MAX_ITEM_BYTES = 2**26
 MAX_DEPTH = 1000
 _LOOKAHEAD = 2**16
-_LONGEST_STACK_BYTES = 2**15
 
 
 class CallsCode(Exception):
@@ -63,6 +67,7 @@ class Unpickler:
         self._outer: list[list[Any]] = []  # the stacks that marks set aside
         self._known_stacks: BoundedCache[KnownStack] = BoundedCache()
         self._new_stack: tuple[object, bytes, int, int] | None = None
+        self._recalled: tuple[Any, int] = (None, NOTHING)  # the last list of known frames
         self.fast_path = FastPath(memo, rows, self._known_stacks)
         self.cut = False
         self.open_key: str | None = None  # of the outermost dict's value that the cut fell in
@@ -208,9 +213,10 @@ class Unpickler:
         self._memo.put(self._stack[-1])
 
     def _get(self, slot: int) -> None:
-        if slot >= len(self._memo):
-            raise Damaged(f"memo index {slot:,} is cited, but was never set")
-        self._stack.append(self._memo.get(slot))
+        try:
+            self._stack.append(self._memo.get(slot))
+        except IndexError:
+            raise Damaged(f"memo index {slot:,} is cited, but was never set") from None
 
     def _mark(self, _: int) -> None:
         stack = self._stack
@@ -224,13 +230,16 @@ class Unpickler:
     def _recall_stack(self) -> bool:
         """Skips a list of frames that has come before byte for byte, or notes it for next time."""
         start = self._position - 1
-        end = self._data.find(b"eu", start, start + _LONGEST_STACK_BYTES) + 1
-        body = self._data[start:end]
-        known = self._known_stacks.get(body)
+        end = self._data.find(b"eu", start, start + LONGEST_STACK_BYTES) + 1  # a quick guess
+        known = self._known_stacks.get(self._data[start:end])
+        if known is None:
+            end = end_of_frames(self._data, start)
+            known = self._known_stacks.get(body := self._data[start:end])
         if known is None:
             self._new_stack = (self._stack[-1], body, self._dropped + end, len(self._memo))
             return False
         self._stack[-1] += self._memo.values[known.code]
+        self._recalled = (self._stack[-1], known.code)
         self._memo.extend(known.memoised)
         self._position = end
         return True
@@ -290,7 +299,9 @@ class Unpickler:
             raise Damaged("keys and values do not pair up in a dict")
         for key, value in zip(items[::2], items[1::2], strict=True):
             if key == "frames" and type(value) in (list, tuple):
-                code = self._memo.intern(self._frames(value))
+                recalled, code = self._recalled
+                if value is not recalled or len(value) != len(self._memo.values[code]):
+                    code = self._memo.intern(self._frames(value))
                 self._memo.replace(value, code)
                 value = self._memo.values[code]
             if type(key) in (str, int):
