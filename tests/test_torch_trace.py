@@ -192,6 +192,19 @@ def test_without_addresses_or_totals_frees_match_by_size():
     assert anomalies(events) == {}
 
 
+def test_a_peak_above_every_stated_total_is_explained():
+    result = snapshot(read([memory(1, -100, 1, 1900), memory(2, 50, 2, 1950)]))
+    assert result.devices["cuda:0"].peak.bytes == 2000
+    assert ["1,950 bytes" in note for note in result.notes] == [True]
+    assert snapshot(read([memory(1, -100, 1, 900), memory(2, 100, 2, 1000)])).notes == []
+
+
+def test_a_peak_above_the_running_sum_of_a_trace_without_totals_is_explained():
+    result = snapshot(read([memory(1, 40), memory(2, -32)]))
+    assert result.devices["cuda:0"].peak.bytes == 72
+    assert "frees 32 bytes that it never allocated" in result.notes[-1]
+
+
 def test_equal_spans_of_2021_nest_in_the_reverse_of_their_order_on_a_quoted_thread():
     stack = "lib/conv.py(3): forward;train.py(42): <module>"
     inner = span("aten::empty", 1, 5, "7", "Operator", Call_stack=stack)
@@ -216,6 +229,12 @@ def test_python_calls_become_stacks_that_are_defined_once():
     frames = (Frame("<built-in method ones>"), Frame(names[1]), Frame("main", "train.py", 3))
     assert only(Stack, events) == [Stack(1, frames)]
     assert produced(events, "scope", "stack") == [("", 1), ("", 1), ("", None)]
+
+
+def test_with_stacks_a_backward_thread_is_blamed_on_its_autograd_node():
+    main = span("train.py(3): main", 0, 100, cat="python_function")
+    by_line = snapshot(read([*STORY, main])).devices["cuda:0"].peak.by_line
+    assert by_line == {"": 900, "MmBackward0 (autograd)": 300, "train.py:3 (main)": 200}
 
 
 def test_reserved_totals_are_given_when_they_change():
@@ -309,6 +328,19 @@ def test_a_raw_quote_in_a_name_keeps_its_scope():
         [('load "x"',)],
         {"repaired_event": 1},
     )
+
+
+@pytest.mark.parametrize("name", [b'"}]}', b'a"}], "b', b'{"a": [{"b": "c"}]}'])
+def test_brackets_in_a_broken_name_do_not_end_the_trace(name):
+    data = trace_bytes([annotation("NAME", 0, 5), memory(1, 8), memory(2, 4)])
+    events = read(data.replace(b"NAME", name))
+    assert produced(events, "size") == [(8,), (4,)]
+    assert anomalies(events)
+
+
+def test_a_trace_is_recognised_behind_megabytes_of_metadata():
+    trace = {"schemaVersion": 1, "env": "x" * 2**21, "traceEvents": [memory(1, 8)]}
+    assert produced(read(json.dumps(trace).encode()), "size") == [(8,)]
 
 
 def test_a_trace_cut_at_any_byte_is_incomplete_or_refused():

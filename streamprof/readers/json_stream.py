@@ -45,6 +45,7 @@ _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 _EVENT_START = r'\{\s*(?:"args"|(?:"[^{}]{0,4096}?)?"ph")\s*:'
 _NEXT_EVENT = re.compile(_EVENT_START)
 _BETWEEN_EVENTS = re.compile(rf"\}}\s*,\s*(?={_EVENT_START})".encode())
+_NEW_TRACE = re.compile(r'\A\]\s*(?:\[|,\s*"[^"]*"\s*:)|"traceEvents"')
 _SEPARATOR = re.compile(r"[ \t\r\n,]*")
 _LAST_EVENT_END = re.compile(r'\}(?=\s*\]\s*(?:,\s*"|\}|\Z))')
 # A text ends at the quote before the next key. A name may hold JSON, so only an event's key counts.
@@ -152,8 +153,11 @@ class EventStream(Generic[EventT]):
         start = 0
         while (start := _skip_separator(text, start)) < len(text):
             if text[start] == "]":
-                self._closed = True
-                break
+                if len(text) - start < _TAIL_BYTES and not last:
+                    break
+                if _closes_array(text[start : start + _TAIL_BYTES]):
+                    self._closed = True
+                    break
             end = _event_end(text, start, last)
             if end is None:
                 break
@@ -205,6 +209,12 @@ class EventStream(Generic[EventT]):
 def _skip_separator(text: str, start: int) -> int:
     separator = _SEPARATOR.match(text, start)
     return separator.end() if separator else start
+
+
+def _closes_array(text: str) -> bool:
+    """A bracket that is followed by more events, and by no new trace, is part of some damage."""
+    event = _NEXT_EVENT.search(text)
+    return event is None or _NEW_TRACE.search(text, 0, event.end()) is not None
 
 
 def _is_cut(text: str, start: int) -> bool:

@@ -9,17 +9,20 @@ from collections.abc import Iterator
 
 from streamprof.events import Event
 from streamprof.readers.json_stream import opens_trace
-from streamprof.readers.source import ReadOptions, Source
+from streamprof.readers.source import HEAD_BYTES, ReadOptions, Source
 
 _SIGNS = re.compile(
     rb'"(?:\[memory\]"|cpu_op"|user_annotation"|python_function"|profile_memory"|aten::'
     rb'|ProfilerStep#|PyTorch Profiler|CPU functions")'
 )
-_FIRST_KEYS = re.compile(rb'\s*\{\s*"schemaVersion"\s*:\s*\d+\s*,\s*"(?:deviceProp|distributed)')
+_FIRST_KEY = re.compile(rb'\s*\{\s*"(?:schemaVersion|baseTimeNanoseconds|deviceProperties)"')
+_OWN_KEY = re.compile(rb'"(?:baseTimeNanoseconds|deviceProperties|distributedInfo)"\s*:')
 
 
 def recognise(head: bytes) -> bool:
-    return bool(_FIRST_KEYS.match(head) or (opens_trace(head) and _SIGNS.search(head)))
+    if _FIRST_KEY.match(head) and (len(head) >= HEAD_BYTES or _OWN_KEY.search(head)):
+        return True  # metadata may fill the whole head
+    return opens_trace(head) and _SIGNS.search(head) is not None
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:

@@ -39,17 +39,17 @@ class MemoryEvents:
         self._ids = count(1)
         self._repairs: Counter[str] = Counter()
         self._step: int | None = None
-        self._notes: dict[str, None] = {}
         names = {code: device_name(*device) for code, device in sorted(scan.devices.items())}
         by_name = {name: Ledger(name, self._ids) for name in names.values()}
         self._ledgers = {code: by_name[name] for code, name in names.items()}
 
     def batches(self) -> Iterator[list[Event]]:
         opening: list[Event] = []
+        notes: list[str] = []
         for ledger, older in self._older_memory().items():
             ledger.open(self._base + self._scan.start, older, opening)
-            self._explain(ledger, older)
-        yield [*map(Note, self._notes), *opening]
+            notes += self._notes(ledger, older)
+        yield [*map(Note, dict.fromkeys(notes)), *opening]
         for rows in self._scan.moments:
             yield self._events(rows)
         yield [Anomaly(name, _REPAIRS[name], n) for name, n in self._repairs.items()]
@@ -77,22 +77,34 @@ class MemoryEvents:
                     open_[device].see(change, addr)
         return found
 
-    def _explain(self, ledger: Ledger, older: OlderMemory) -> None:
+    def _notes(self, ledger: Ledger, older: OlderMemory) -> Iterator[str]:
+        """What the figures of a device that has just been opened leave out, or add."""
         if older.rest is None:
-            note = (
+            yield (
                 "This trace has no allocator totals: memory older than it counts only if it is "
                 "freed, and without addresses a free is matched to the newest block of its size."
             )
-        elif ledger.device != "cpu":
+            if ledger.held:
+                yield (
+                    f"On {ledger.device} the trace frees {ledger.held:,} bytes that it never "
+                    "allocated. They count from its start, so the peak is that much above the "
+                    "largest running sum of its events."
+                )
             return
-        elif older.rest:
-            note = (
+        totals = self._scan.highest_totals
+        highest = max(totals[code] for code, each in self._ledgers.items() if each is ledger)
+        if ledger.held > highest:
+            yield (
+                f"On {ledger.device} the peak is the memory before the trace's first event, a "
+                f"free. The largest 'Total Allocated' after that is {highest:,} bytes."
+            )
+        if ledger.device == "cpu" and older.rest:
+            yield (
                 "On the CPU, memory older than the trace is what earlier profiling in the process "
                 "left on the counter; some of it may have been freed while no profiler ran."
             )
-        else:
-            note = "On the CPU the profiler sees only memory that is allocated while it runs."
-        self._notes[note] = None
+        elif ledger.device == "cpu":
+            yield "On the CPU the profiler sees only memory that is allocated while it runs."
 
     def _events(self, rows: Rows) -> list[Event]:
         requests = ((rows["kind"] == MEMORY) & (rows["size"] > 0)) | (rows["kind"] == OUT_OF_MEMORY)

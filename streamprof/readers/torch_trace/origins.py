@@ -19,7 +19,8 @@ MAX_PATH = 4096
 MAX_FRAMES = 256  # the innermost ones
 _CACHED_STACKS = 2**15
 
-_AUTOGRAD_NODE = re.compile(r"autograd::engine::evaluate_function: (.+)|([\w:]+Backward\d*)")
+_EVALUATE = "autograd::engine::evaluate_function: "
+_AUTOGRAD_NODE = re.compile(rf"{_EVALUATE}(.+)|([\w:]+Backward\d*)")
 _BARE_ALLOCATIONS = ("aten::empty", "aten::new_empty", "aten::resize_")
 _PYTHON_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)")
 _OBJECT_ADDRESS = re.compile(r" of \S+ object at 0x[0-9a-fA-F]+")
@@ -58,9 +59,10 @@ class Origins:
         self._root = Place("", NO_OPERATOR, None, _Naming(), 0)
         self._places = Nesting(scan.spans, self._root, self._inner_place)
         self._calls = Nesting(scan.frames, _Call(()), self._inner_call) if scan.frames else None
+        self._has_stacks = scan.lists_stacks or self._calls is not None
         self._stack_ids: dict[tuple[Frame, ...], int] = {}
         self._defined: list[Stack] = []
-        self.stack_count = 0
+        self._stack_count = 0
 
     def of(self, times: Rows, threads: Rows) -> tuple[list[Place], list[int | None], list[Stack]]:
         """The place and stack of each allocation, and the stacks that are cited the first time."""
@@ -74,7 +76,15 @@ class Origins:
                 self._define(self._listed_call(p.call_stack)) if p.call_stack else None
                 for p in places
             ]
+        if self._has_stacks:
+            stacks = [s or self._node_stack(p) for s, p in zip(stacks, places, strict=True)]
         return places, stacks, self._defined
+
+    def _node_stack(self, place: Place) -> int | None:
+        """A GPU's backward thread runs no Python, so its autograd node stands in for a stack."""
+        if place.naming.strength != _NODE:
+            return None
+        return self._define(_Call((Frame(f"{_EVALUATE}{place.name}"),)))
 
     def _inner_place(self, around: Place, label: Label) -> Place:
         number, kind, call_stack = label
@@ -93,9 +103,9 @@ class Origins:
             if call.frames not in self._stack_ids:
                 if len(self._stack_ids) >= _CACHED_STACKS:
                     self._stack_ids.clear()
-                self.stack_count += 1
-                self._stack_ids[call.frames] = self.stack_count
-                self._defined.append(Stack(self.stack_count, call.frames))
+                self._stack_count += 1
+                self._stack_ids[call.frames] = self._stack_count
+                self._defined.append(Stack(self._stack_count, call.frames))
             call.stack = self._stack_ids[call.frames]
         return call.stack
 

@@ -53,7 +53,9 @@ class Scan:
         self.links = Sorter(file, records.CALL, records.LINK_ORDER)  # only with detail
 
         self.devices: dict[int, tuple[int, int]] = {}  # type and index, by the rows' code
+        self.highest_totals: dict[int, int] = {}  # by the same code
         self.start, self.end = 2**63, -(2**63)
+        self.lists_stacks = False  # on its operators, as files up to 2022 do
         self.unusable = 0  # events without a time or a size
         self._old_spans = 0
 
@@ -76,6 +78,7 @@ class Scan:
             rows["tie"] = -np.arange(self._old_spans, self._old_spans + len(rows))
             self._old_spans += len(rows)
         if any(stacks := [e.args.call_stack for e in events]):
+            self.lists_stacks = True
             rows["stack"] = [self.texts[stack] for stack in stacks]
         # PyTorch's own annotations have a "#", and older files list them as operators.
         if marked := [i for i, e in enumerate(events) if "#" in e.name]:
@@ -121,9 +124,6 @@ class Scan:
             return
         args = [e.args for e in events]
         devices = [a.device_type * 2**16 + a.device_id for a in args]
-        for code in set(devices) - self.devices.keys():
-            first = args[devices.index(code)]
-            self.devices[code] = (first.device_type, first.device_id)
         rows = make_rows(
             records.MOMENT,
             len(events),
@@ -137,6 +137,11 @@ class Scan:
             total=[a.total for a in args],
             reserved=[a.reserved for a in args],
         )
+        for code in set(devices):
+            first = args[devices.index(code)]
+            self.devices[code] = (first.device_type, first.device_id)
+            highest = int(rows["total"][rows["device"] == code].max())
+            self.highest_totals[code] = max(highest, self.highest_totals.get(code, 0))
         self.moments.add(rows)
         self._cover(t, t)
 
