@@ -14,6 +14,8 @@ import orjson
 
 from streamprof.errors import OutputError
 
+STDOUT = "standard output"
+
 
 def dump_json(document: Any) -> bytes:
     """One line of JSON from plain data, structs and NumPy arrays."""
@@ -39,11 +41,12 @@ def writing(what: object) -> Iterator[None]:
 @contextmanager
 def atomic_output(path: Path) -> Iterator[IO[bytes]]:
     """A file that replaces `path` only once it is whole. `-` is standard output."""
-    with writing(path):
-        if str(path) == "-":
+    if str(path) == "-":
+        with writing(STDOUT):
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
-            return
+        return
+    with writing(path):
         if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
             with path.open("wb") as special:
                 yield special

@@ -40,7 +40,7 @@ class Follower:
         self._every_events = every_events
         self._format = LOG
         self._input: GrowingInput | None = None
-        self._stopping = False
+        self._stopping = self._has_read_log = self._told_of_waiting = False
         self._work = self._follow()
 
     def poll(self) -> bool:
@@ -119,30 +119,37 @@ class Follower:
         if self.collector.session.session and b'"session_start"' in source.head:
             self._start_afresh("holds a new run")
         self._format = found
-        growing.waits = found is LOG  # the other formats are written in one go
         options = ReadOptions(detail=self.collector.wants_detail)
-        for batch in read_events(source, found, options):
+        batches = read_events(source, found, options, sure=self._has_read_log)
+        # The other formats are written in one go.
+        growing.waits = self._has_read_log = found is LOG
+        pauses = growing.pauses
+        for batch in batches:
             if growing.ending == "truncated":
                 return
             self._feed(batch)
             if self._session_over():
                 return
-            yield bool(batch) or growing.bytes_read > seen or growing.ending is not None
-            seen = growing.bytes_read
+            yield bool(batch) or growing.bytes_read > seen or growing.pauses == pauses
+            seen, pauses = growing.bytes_read, growing.pauses
         if growing.left_unread:
             text = "tail was stopped before it had caught up with the input"
             self.collector.feed_batch([Anomaly("stopped_early", text, incomplete=True)])
 
     def _detect(self, source: Source, final: bool) -> Format | None:
         """None while the first event may be yet to come."""
-        if self.collector.live.clock.started:  # a rotated log goes on, whatever it starts with
+        # A log goes on, whatever it starts with after rotation or truncation.
+        if self._has_read_log:
             return LOG
         try:
             return detect(source)
         except InputError:
             if final or len(source.head) >= HEAD_BYTES:
                 raise
-            return None
+        if not self._told_of_waiting:
+            self._told_of_waiting = True
+            self._notify(f"waiting for the first event in {self.name}")
+        return None
 
     def _feed(self, batch: list[Event]) -> None:
         kinds = list(map(type, batch))

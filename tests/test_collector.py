@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -207,3 +209,19 @@ def test_every_public_name_exists_and_importing_loads_nothing_heavy():
         "print({'torch', 'dask', 'distributed', 'aiohttp', 'google.protobuf'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_collector_that_is_dropped_gives_its_memory_back():
+    collector = Collector()
+    collector.feed([TensorProduce(0, 1, 8), TensorProduce(0, 2, addr=0, size=4, base=1)])
+    collector.feed([TensorProduce(1, 3, 8, 64), TensorRelease(2, 3)])
+    device = weakref.ref(collector.live.devices["cpu"])
+    del collector
+    gc.collect()
+    gc.collect()
+    assert device() is None
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("bool8", 1), ("float_", 8), ("complex", 16)])
+def test_the_older_names_of_numpy_are_known(dtype, size):
+    assert cpu(TensorProduce(0, 1, dtype=dtype, shape=(1,))).live_bytes == size

@@ -228,3 +228,26 @@ def test_any_value_in_any_field_gives_a_result(tmp_path_factory, line, field, va
     document = cli("replay", write_log(folder / "log", records), "-o", folder, "--json").json
     for device in document["devices"].values():
         assert sum(device["peak"]["by_scope"].values()) == device["peak"]["bytes"]
+
+
+def test_an_event_behind_a_progress_bar_is_kept_whatever_its_first_key(read):
+    snapshot = read(b'\r 50%|###  |{"addr":64,"ev":"produce","id":1,"size":8,"t":0}\n')
+    assert (snapshot.devices["cpu"].peak.bytes, snapshot.anomalies) == (8, {"unreadable_line": 1})
+
+
+@pytest.mark.parametrize("version", [b"1.1", b'"2.1"'])
+def test_a_newer_version_with_a_fraction_is_refused(read, version):
+    with pytest.raises(StreamprofError, match=r"version \d\.1 log"):
+        read(b'{"ev":"header","version":%b}\n' % version + LOG)
+
+
+@pytest.mark.parametrize("content", [b"{", b'{"e', b'{"t":100,"id"', gzip.compress(LOG)[:12]])
+def test_a_log_that_is_cut_before_it_can_be_told_says_so(read, content):
+    with pytest.raises(StreamprofError, match="cut before its first event"):
+        read(content)
+
+
+def test_deep_scopes_on_many_threads_are_refused_before_their_paths_fill_memory(read):
+    scopes = ({"ev": "scope", "t": 0, "name": f"layer{n}", "tid": n // 9000} for n in range(27000))
+    with pytest.raises(StreamprofError, match="paths of the open scopes"):
+        read(log_bytes(scopes))

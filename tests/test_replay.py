@@ -123,7 +123,6 @@ def test_control_characters_in_names_are_spelled_out(tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--every", "1ms"],
         ["-o", "out", "--every", "0"],
         ["-o", "out", "--every", "1s", "--every-events", "5"],
         ["--until", "soon"],
@@ -167,3 +166,30 @@ def test_the_synthetic_training_log_gives_its_makers_answers(tmp_path):
     device = document["devices"]["cuda:0"]
     assert (document["events"], len(device["steps"])) == (answers["events"], answers["steps"])
     assert {key: device["peak"][key] for key in answers["peak"]} == answers["peak"]
+
+
+def test_periodic_snapshots_without_a_folder_get_a_warning(log):
+    outcome = cli("replay", log, "--every", "1ms", "--json")
+    assert outcome.json == cli("replay", log, "--json").json
+    assert "-o DIR" in outcome.err
+
+
+def in_shell(redirection, *arguments):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *STREAMPROF, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.returncode, done.stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("arguments", [["replay"], ["replay", "--json"], ["flow", "--json"]])
+def test_a_full_disk_behind_standard_output_gets_one_line(log, arguments):
+    status, errors = in_shell(">/dev/full", *arguments, log)
+    (line,) = errors.splitlines()
+    assert status == 1
+    assert "cannot write standard output" in line
+
+
+def test_closed_standard_streams_do_no_harm(tmp_path, log):
+    assert in_shell("<&- >&- 2>&-", "replay", log, "-o", tmp_path / "out") == (0, "")
+    written = json.loads((tmp_path / "out" / "latest.json").read_text())
+    assert written == cli("replay", log, "--json").json

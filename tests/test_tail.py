@@ -134,19 +134,66 @@ def test_a_signal_stops_it_with_everything_written_so_far(tmp_path, number):
     assert json.loads((tmp_path / "latest.json").read_text())["events"] == 2
 
 
-def test_a_terminal_gets_a_live_screen(tmp_path):
+def test_a_terminal_gets_a_live_screen_with_room_for_eight_devices(tmp_path):
     pty = pytest.importorskip("pty")
     ours, theirs = pty.openpty()
-    (tmp_path / "log").write_bytes(produce(1, 2048))
+    gpus = [{"ev": "produce", "t": 1, "id": -n, "size": 8, "device": f"cuda:{n}"} for n in range(8)]
+    (tmp_path / "log").write_bytes(produce(1, 2048) + log_bytes(gpus))
     command = [*STREAMPROF, "tail", tmp_path / "log", "--every", "50ms"]
-    environment = os.environ | {"TERM": "xterm", "TTY_INTERACTIVE": "1"}
+    environment = os.environ | {"TERM": "xterm", "TTY_INTERACTIVE": "1", "LINES": "24"}
     with subprocess.Popen(command, stdout=theirs, env=environment) as process:
         screen = b""
-        while b"largest of 1 live tensor" not in screen:
+        while b"cuda:7: live 8 B" not in screen:
             screen += os.read(ours, 65536)
         process.terminate()
     assert b"live 2.00 KiB" in screen
+    assert b"largest of 1 live tensor" in screen
 
 
 def test_a_sparkline_keeps_a_spike():
     assert sparkline([1] * 500 + [800] + [1] * 499, 4) == "▁▁█▁"
+
+
+def test_it_stops_at_a_session_end_that_lacks_its_newline(watched):
+    watched.append(produce(1, 8) + END[:-2])
+    assert not watched.follower.ended
+    watched.append(b"}")
+    assert watched.follower.ended
+    assert watched.follower.snapshot() == replay(watched.path)
+
+
+def test_zeros_are_told_of_while_the_log_still_grows(watched):
+    watched.append(produce(1, 8) + bytes(100) + produce(2, 8))
+    assert watched.follower.snapshot().anomalies == {"zero_filled": 1}
+    watched.append(END)
+    assert watched.follower.snapshot() == replay(watched.path)
+
+
+def test_it_goes_on_behind_the_hole_that_truncation_under_a_writer_leaves(watched):
+    watched.append(produce(1, 7))
+    watched.path.write_bytes(bytes(2**21) + produce(2, 1))
+    assert watched.live_bytes() == 1
+
+
+def test_it_says_once_that_a_file_holds_no_event_yet(watched):
+    watched.append(b"loading data\n")
+    watched.append(b"still loading\n")
+    assert watched.notices == [f"waiting for the first event in {watched.path}"]
+    watched.append(END)
+
+
+@pytest.mark.parametrize("encode", [gzip.compress, lambda text: text.decode().encode("utf-16")])
+def test_a_log_may_grow_by_single_bytes_in_any_encoding(watched, encode):
+    for byte in encode(produce(1, 8) + produce(2, 8) + END):
+        watched.append(bytes([byte]))
+    assert watched.follower.ended
+    assert watched.follower.snapshot() == replay(watched.path)
+
+
+def test_a_rotated_file_without_an_event_does_not_cost_the_final_snapshot(watched):
+    watched.append(produce(1, 8))
+    watched.path.rename(watched.path.with_suffix(".1"))
+    watched.append(b"Killed\n")
+    watched.follower.finish()
+    assert watched.live_bytes() == 8
+    assert watched.follower.snapshot().anomalies == {"unreadable_line": 1}

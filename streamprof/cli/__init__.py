@@ -32,6 +32,7 @@ COMMANDS = (
     "runs",
     "export",
 )
+_INTERRUPTED = 130
 
 
 def _show_version(asked: bool) -> None:
@@ -66,26 +67,41 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     return app
 
 
+def _prepare_process() -> None:
+    gc.set_threshold(500_000)  # events form no cycles
+    atexit.register(gc.freeze)  # spares Python a last walk over every object
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy's idle threads spin
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # a scheduler may start us with it closed
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _drop_lost_output() -> None:
+    """Or Python would try to write it again on its way out."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits with its status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # Importing only the command that was asked for keeps start-up short.
     names = [name for name in COMMANDS if [name] == arguments[:1]]
     if names != ["run"]:  # there, the process belongs to the user's script
-        gc.set_threshold(500_000)  # events form no cycles
-        atexit.register(gc.freeze)  # spares Python a last walk over every object
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy's idle threads spin
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="backslashreplace")
+        _prepare_process()
     try:
-        build_app(names or COMMANDS)(arguments, prog_name="streamprof")
-    except StreamprofError as error:
-        tell(f"streamprof: error: {error}")
-        sys.exit(1)
-    except OSError as error:
+        app = build_app(names or COMMANDS)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    try:
+        app(arguments, prog_name="streamprof")
+    except (StreamprofError, OSError) as error:
         if not isinstance(error, BrokenPipeError):
             tell(f"streamprof: error: {error}")
-        # Or Python would try to flush the lost output again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_lost_output()
         sys.exit(1)

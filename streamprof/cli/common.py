@@ -11,7 +11,7 @@ import typer
 
 from streamprof.collector import Collector
 from streamprof.errors import InputError, OutputError, StreamprofError
-from streamprof.files import dump_json
+from streamprof.files import dump_json, write_atomically
 from streamprof.pipeline import analyse
 from streamprof.readers.source import Progress, ReadOptions
 from streamprof.render.terminal import say, tell
@@ -140,8 +140,7 @@ def pick_device(snapshot: Snapshot, name: str) -> Device:
 
 
 def print_json(document: Any) -> None:
-    sys.stdout.buffer.write(dump_json(document) + b"\n")
-    sys.stdout.buffer.flush()
+    write_atomically(Path("-"), dump_json(document) + b"\n")
 
 
 def repairs(snapshot: Snapshot) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 from functools import partial
 from typing import Annotated
 
-import typer
-
 from streamprof.cli import common, periodic
 from streamprof.collector import Collector
 from streamprof.pipeline import Periodic, analyse
 from streamprof.readers.source import ReadOptions
+from streamprof.render.terminal import tell
 
 
 def command(
@@ -32,8 +31,9 @@ def command(
     schedule = None
     if every is not None or every_events is not None:
         if folder is None:
-            raise typer.BadParameter("periodic snapshots need a folder: add -o DIR")
-        schedule = Periodic(partial(folder.write, numbered=True), every, every_events)
+            tell("streamprof: warning: periodic snapshots are written only with -o DIR")
+        else:
+            schedule = Periodic(partial(folder.write, numbered=True), every, every_events)
     with common.progress_bar(file) as progress:
         snapshot = analyse(
             file,

@@ -71,6 +71,10 @@ class LiveState(Handler):
         self._settled_serial = 0
         self._orphans: dict[int, Tensor] = {}  # released, but kept by a view; by serial
 
+    def __del__(self) -> None:
+        for device in self.devices.values():
+            device.drop_tensors()
+
     def device(self, name: str) -> DeviceState:
         if name not in self.devices:
             if len(self.devices) >= MAX_DEVICES:

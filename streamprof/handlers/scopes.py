@@ -14,7 +14,9 @@ from streamprof.text import shorten
 MAX_DEPTH = 10_000
 MAX_OPEN = 200_000
 MAX_PATH = 4096
+MAX_OPEN_TEXT = 50_000_000  # characters in the names and paths of open scopes
 _CACHED_NODES = 8192
+_CACHED_TEXT = 2**23
 _COUNTER = re.compile(r"(?<=#)\d+|(?<=\[)\d+(?=\])|(?<=step)([ _-]?)\d+", re.IGNORECASE)
 
 
@@ -42,6 +44,7 @@ class ScopeStacks(Handler):
         self.root = ScopeNode("", "", None)
         self.innermost: dict[int, ScopeNode] = {}  # by thread
         self._nodes: dict[object, ScopeNode] = {}
+        self._cached_text = 0
         self._open = 0
 
     def path(self, tid: int) -> str:
@@ -86,9 +89,24 @@ class ScopeStacks(Handler):
             self.innermost[event.tid] = node.parent
 
     def _remember(self, key: object, name: str, path: str, parent: ScopeNode | None) -> ScopeNode:
-        if len(self._nodes) >= _CACHED_NODES:
+        if len(self._nodes) >= _CACHED_NODES or self._cached_text > _CACHED_TEXT:
             self._nodes.clear()
+            self._cached_text = 0
+            self._limit_open_text()
+        self._cached_text += len(name) + len(path)
         if len(path) > MAX_PATH:
             self._anomalies.note(f"Scope paths over {MAX_PATH} characters are cut in the middle.")
         node = self._nodes[key] = ScopeNode(name, shorten(path, MAX_PATH), parent)
         return node
+
+    def _limit_open_text(self) -> None:
+        text = 0
+        for node in self.innermost.values():
+            while node.parent:
+                text += len(node.name) + len(node.path)
+                node = node.parent
+        if text > MAX_OPEN_TEXT:
+            raise InputError(
+                f"the paths of the open scopes are over the limit of {MAX_OPEN_TEXT:,} characters; "
+                "write a scope_finish for each scope"
+            )

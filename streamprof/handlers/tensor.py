@@ -125,6 +125,11 @@ class DeviceState:
         self.boxes: list[int] = []  # address, size, start and end of each of those
         self.unplaced: list[Tensor] = []  # without one: once when produced, once when freed
 
+    def drop_tensors(self) -> None:
+        """Tensors point back here, and Python cannot collect a cycle that runs through them."""
+        self.peak_tensor, self.freed_since_peak, self.views = None, [], {}
+        self.begin_batch()
+
     def count_category(self, code: int, size: int) -> None:
         if code:
             if code >= len(self.by_category):

@@ -43,6 +43,7 @@ FOREIGN_FORMATS = (
 )
 
 _SNAPSHOT_KEYS = (rb'"version"\s*:\s*\d', rb'"anomalies"\s*:\s*\{')
+_CUT_OBJECT = re.compile(rb'\{\s*("[^}]{0,200})?')
 _LONGEST_PREAMBLE = 1_000_000  # lines of program output before a log's first event
 
 
@@ -53,15 +54,20 @@ def _foreign(source: Source) -> InputError:
     )
 
 
+def _eventless(source: Source, cut: bool) -> InputError:
+    how = "is cut before its first event" if cut else "is empty"
+    return InputError(f"{source.name} {how}; if it is still being written, use streamprof tail")
+
+
 def _is_saved_snapshot(head: bytes) -> bool:
     return head.lstrip().startswith(b"{") and all(re.search(key, head) for key in _SNAPSHOT_KEYS)
 
 
 def detect(source: Source) -> Format:
     head = source.head
-    if not head.strip(b"\0 \t\r\n") and len(head) < HEAD_BYTES:
-        cut = "is cut before its first event" if source.anomalies else "is empty"
-        raise InputError(f"{source.name} {cut}; if it is still being written, use streamprof tail")
+    content = head.strip(b"\0 \t\r\n")
+    if not content and len(head) < HEAD_BYTES:
+        raise _eventless(source, cut=bool(source.anomalies))
     if log.recognise(head) and not re.match(rb'\{"version":\d+,"generator"', head):
         return LOG
     if _is_saved_snapshot(head):
@@ -72,6 +78,8 @@ def detect(source: Source) -> Format:
     # Program output may fill the whole head; `read_events` gives up if no event follows.
     if log.recognise_among_text(head) or (len(head) >= HEAD_BYTES and b"\0" not in head):
         return LOG
+    if source.anomalies or _CUT_OBJECT.fullmatch(content):
+        raise _eventless(source, cut=True)
     raise _foreign(source)
 
 
@@ -88,14 +96,17 @@ def open_input(
         yield source, detect(source)
 
 
-def read_events(source: Source, found: Format, options: ReadOptions) -> Batches:
+def read_events(
+    source: Source, found: Format, options: ReadOptions, *, sure: bool = False
+) -> Batches:
+    """`sure` says that this is a log even if it turns out to hold no event."""
     if found is SAVED_SNAPSHOT:
         raise InputError(
             f"{source.name} is a saved snapshot, which holds results but no events; "
             "give this command the trace that it came from"
         )
     batches: Batches = importlib.import_module(f"{__name__}.{found.module}").read(source, options)
-    if found is LOG and not log.recognise(source.head):
+    if found is LOG and not (sure or log.recognise(source.head)):
         batches = _only_if_events(batches, source)
     told = 0
     for batch in batches:

@@ -23,6 +23,7 @@ class GrowingInput:
     def __init__(self) -> None:
         self.ending: Ending | None = None
         self.bytes_read = 0
+        self.pauses = 0  # the empty blocks so far
         self.waits = True  # if not, a file ends where it ends now, and a pipe is read to its end
         self.left_unread = False
         self._deadline: float | None = None
@@ -42,6 +43,7 @@ class GrowingInput:
                     if self.left_unread or not block:
                         self.ending = "stopped"
                 if block or (self.waits and self.ending is None):
+                    self.pauses += not block
                     yield block
         finally:
             self._close()

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from streamprof.errors import InputError
-from streamprof.events import EVENT_TYPES, Anomaly, Event, TensorProduce
+from streamprof.events import EVENT_TYPES, Anomaly, Event, SessionEnd, TensorProduce
 from streamprof.events.base import NO_TIME, TimedEvent
 from streamprof.events.tensors import PlainProduce
 from streamprof.readers.log_repair import (
@@ -21,6 +21,7 @@ from streamprof.readers.log_repair import (
 from streamprof.readers.source import ReadOptions, Source
 
 MAX_LINE_BYTES = 16 * 1024 * 1024
+_SHORT_LINE_BYTES = 4096
 
 # These are rare, and need a look: at the version, or at values of any type and depth.
 _CHECKED_KINDS = ("header", "session_start", "device")
@@ -58,10 +59,10 @@ class LogDecoder:
         self._saw_zeros = False
 
     def feed(self, block: bytes) -> list[Event]:
+        if not block:
+            return self._unfinished_end()
         if b"\0" in block:
-            # What a crash left unwritten.
-            self._saw_zeros = True
-            block = block.replace(b"\0", b"")
+            return self._feed_around_zeros(block)
         end = block.rfind(b"\n") + 1
         if not end:
             self._hold(block)
@@ -82,10 +83,27 @@ class LogDecoder:
         events = self.feed(b"\n") if last or self._skipping else []
         if last.lstrip().startswith(b"{") and len(events) == 1 and _lost_data(events[0]):
             events = [Anomaly("cut_line", "the input ends inside a line", incomplete=True)]
-        if self._saw_zeros:
+        return events
+
+    def _feed_around_zeros(self, block: bytes) -> list[Event]:
+        """They are told of where they begin, as a caller may stop before the input's end."""
+        before, _, after = block.partition(b"\0")
+        events = self.feed(before) if before else []
+        if not self._saw_zeros:
+            self._saw_zeros = True
             text = "runs of zero bytes, as a crash leaves them, were skipped"
             events.append(Anomaly("zero_filled", text, incomplete=True))
-        return events
+        after = after.replace(b"\0", b"")
+        return events + self.feed(after) if after else events
+
+    def _unfinished_end(self) -> list[Event]:
+        """The input pauses. After a whole `session_end`, the newline may never come."""
+        if len(self._partial) < _SHORT_LINE_BYTES:
+            with suppress(*_STRICT_FAILURES):
+                if isinstance(event := _STRICT.decode(self._partial), SessionEnd):
+                    self._partial = bytearray()
+                    return [event]
+        return []
 
     def _hold(self, piece: bytes) -> None:
         if self._skipping:

@@ -24,14 +24,14 @@ _ESSENTIAL = frozenset({"size", "base", "device"})
 _WORDS = frozenset({"status", "clock", "only"})
 _NUMBER = re.compile(r"[+-]?\d{1,40}(\.\d{0,40})?([eE][+-]?\d{1,2})?")
 _HEX = re.compile(r"0[xX][0-9a-fA-F]{1,32}")
-_EVENT_START = re.compile(r'\{\s*"(?:ev|t|id)"\s*:')
+_EVENT_START = re.compile(r'\{\s*"\w+"\s*:')
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*"?|([\[{])|([\]}])', re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 
 
 def refuse_newer(version: object) -> None:
-    if isinstance(version, int) and version > LOG_VERSION:
+    if isinstance(version, int | Decimal) and version > LOG_VERSION:
         raise InputError(
             f"this is a version {version} log, but {GENERATOR} reads up to version {LOG_VERSION}; "
             "upgrade streamprof"

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _LARGEST_SHOWN = 5
+_MOST_CURVES = 4  # with more devices, all but the first get one line
 
 
 def sparkline(levels: list[int], width: int) -> str:
@@ -66,10 +67,14 @@ def _screen(snapshot: Snapshot, width: int) -> "RenderableType":
 
     rows = [row(f"{snapshot.name}: {overview(snapshot)}", "dim")]
     rows += [Text(printable(alert), "yellow") for alert in list(_alerts(snapshot).values())[:5]]
-    for position, (name, device) in enumerate(devices_by_peak(snapshot)):
+    devices = devices_by_peak(snapshot)
+    for position, (name, device) in enumerate(devices):
         step = f", step {device.steps[-1].last_step}" if device.steps else ""
-        rows += [row(""), row(f"{name}: {_figures(device)}{step}", "bold")]
-        rows.append(row(sparkline(device.timeline.max, min(width, 120)), "blue"))
+        figures = row(f"{name}: {_figures(device)}{step}", "bold")
+        if position and len(devices) > _MOST_CURVES:
+            rows.append(figures)
+            continue
+        rows += [row(""), figures, row(sparkline(device.timeline.max, min(width, 120)), "blue")]
         if position == 0 and device.largest:
             rows.append(row(f"largest of {plural(device.live_count, 'live tensor')}:", "dim"))
             rows += [

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from streamprof.files import STDOUT, writing
 from streamprof.text import printable
 
 if TYPE_CHECKING:
@@ -17,8 +18,9 @@ _PIPE_WIDTH = 10_000  # nothing wraps in a file or a pipe
 
 def say(*lines: str) -> None:
     """Plain lines on standard output."""
-    sys.stdout.write("".join(f"{printable(line)}\n" for line in lines))
-    sys.stdout.flush()
+    with writing(STDOUT):
+        sys.stdout.write("".join(f"{printable(line)}\n" for line in lines))
+        sys.stdout.flush()
 
 
 def tell(*lines: str) -> None:
@@ -54,4 +56,5 @@ def show(*parts: RenderableType) -> None:
         if isinstance(part, str):
             say(part)
         else:
-            console.print(part)
+            with writing(STDOUT):
+                console.print(part)
