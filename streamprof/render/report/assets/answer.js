@@ -2,12 +2,20 @@
 
 function renderWarnings() {
   const { warnings, complete, devices } = state.data;
-  const failures = devices.filter((device) => device.ooms.length).map((device) => {
-    const more = device.oomCount > 1 ? ` (${formatCount(device.oomCount)} requests failed in all)` : "";
-    return `${device.name}: ${device.ooms.at(-1).words}${more}`;
-  });
+  const failures = devices
+    .filter((device) => device.ooms.length)
+    .map((device) => {
+      const more =
+        device.oomCount > 1 ? ` (${formatCount(device.oomCount)} requests failed in all)` : "";
+      return `${device.name}: ${device.ooms.at(-1).words}${more}`;
+    });
   const banner = (lines, grave) =>
-    lines.length > 0 && element("div", { class: grave ? "banner grave" : "banner" }, lines.map((line) => element("p", {}, line)));
+    lines.length > 0 &&
+    element(
+      "div",
+      { class: grave ? "banner grave" : "banner" },
+      lines.map((line) => element("p", {}, line)),
+    );
   const all = JSON.stringify([warnings, failures]);
   if (byId("warnings").dataset.shown === all) return; // or a screen reader would say it at every update
   byId("warnings").dataset.shown = all;
@@ -16,7 +24,13 @@ function renderWarnings() {
 
 function figures(device) {
   const { peak, reserved, capacity } = device;
-  const figure = (label, bytes) => element("div", { class: "figure" }, element("span", { class: "muted" }, label), element("b", {}, formatSize(bytes)));
+  const figure = (label, bytes) =>
+    element(
+      "div",
+      { class: "figure" },
+      element("span", { class: "muted" }, label),
+      element("b", {}, formatSize(bytes)),
+    );
   return [
     element(
       "div",
@@ -48,14 +62,28 @@ function renderAnswer() {
   byId("overview").textContent = data.overview;
   renderWarnings();
   byId("answer").hidden = !device && data.sections.some((section) => section.leads);
-  refill(byId("figures"), device ? figures(device) : element("p", {}, data.following ? "Waiting for the first tensor." : "No tensor held memory."));
+  refill(
+    byId("figures"),
+    device
+      ? figures(device)
+      : element(
+          "p",
+          {},
+          data.following ? "Waiting for the first tensor." : "No tensor held memory.",
+        ),
+  );
   refill(byId("findings"), data.findings.map(finding));
   const summary = `${data.findings.length ? "" : "No findings. "}${plural(data.unchecked.length, "check")} lacked data`;
   refill(
     byId("notes"),
     data.notes.map((note) => element("p", {}, note)),
     data.unchecked.length
-      ? element("details", { "data-key": "unchecked" }, element("summary", { "data-key": "reasons" }, summary), data.unchecked.map((line) => element("p", {}, line)))
+      ? element(
+          "details",
+          { "data-key": "unchecked" },
+          element("summary", { "data-key": "reasons" }, summary),
+          data.unchecked.map((line) => element("p", {}, line)),
+        )
       : device && !data.findings.length && element("p", {}, "No findings."),
   );
 }

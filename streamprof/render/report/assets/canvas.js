@@ -6,7 +6,9 @@ class Plot {
   constructor(id, top, below) {
     const canvas = byId(id);
     this.pen = canvas.getContext("2d");
-    [canvas.width, canvas.height] = [canvas.clientWidth, canvas.clientHeight].map((side) => Math.round(side * devicePixelRatio));
+    [canvas.width, canvas.height] = [canvas.clientWidth, canvas.clientHeight].map((side) =>
+      Math.round(side * devicePixelRatio),
+    );
     this.pen.scale(devicePixelRatio, devicePixelRatio);
     this.pen.font = "11px system-ui, sans-serif";
     this.top = top;
@@ -75,7 +77,10 @@ class Plot {
     const { clock, lead } = state.data;
     const [unit, scale] = clock === "point" ? ["", 1] : timeUnit(lead + this.to);
     const count = Math.max((this.right - PLOT_LEFT) / 110, 2);
-    return roundTicks(lead + this.from, lead + this.to, count, scale, unit).map(([t, label]) => [this.x(t - lead), label]);
+    return roundTicks(lead + this.from, lead + this.to, count, scale, unit).map(([t, label]) => [
+      this.x(t - lead),
+      label,
+    ]);
   }
 
   markEvents({ peak, ooms }) {

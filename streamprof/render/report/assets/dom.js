@@ -17,7 +17,10 @@ function element(tag, attributes, ...children) {
 function refill(parent, ...children) {
   const keyed = () => [...parent.querySelectorAll("[data-key]")];
   const before = new Map(
-    keyed().map((node) => [node.dataset.key, [node === document.activeElement, node.scrollTop, node.open]]),
+    keyed().map((node) => [
+      node.dataset.key,
+      [node === document.activeElement, node.scrollTop, node.open],
+    ]),
   );
   parent.replaceChildren(...present(children));
   for (const node of keyed().filter((node) => before.has(node.dataset.key))) {
@@ -29,9 +32,16 @@ function refill(parent, ...children) {
 }
 
 const facts = (pairs) =>
-  element("dl", {}, pairs.filter(([, value]) => value).map(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+  element(
+    "dl",
+    {},
+    pairs
+      .filter(([, value]) => value)
+      .map(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]),
+  );
 
-const legendEntry = ([colour, label]) => element("span", {}, element("i", { style: `background:var(${colour})` }), label);
+const legendEntry = ([colour, label]) =>
+  element("span", {}, element("i", { style: `background:var(${colour})` }), label);
 
 function showTooltip(pointer, ...content) {
   const tip = byId("tooltip");

@@ -6,8 +6,11 @@ let dragStart = null;
 
 function windowCommand() {
   const { flowCommand, clock, lead, devices } = state.data;
-  const time = (offset) => (BigInt(lead) + BigInt(offset)).toString() + (clock === "point" ? "" : "ns");
-  const window = state.times ? ` --since ${time(Math.floor(state.times[0]))} --until ${time(Math.ceil(state.times[1]))}` : "";
+  const time = (offset) =>
+    (BigInt(lead) + BigInt(offset)).toString() + (clock === "point" ? "" : "ns");
+  const window = state.times
+    ? ` --since ${time(Math.floor(state.times[0]))} --until ${time(Math.ceil(state.times[1]))}`
+    : "";
   return `${flowCommand}${window}${devices.length > 1 ? ` --device ${shellWord(state.device.name)}` : ""} -o flow.svg`;
 }
 
@@ -22,11 +25,14 @@ function renderExplorer() {
   const coarse = device.timeline.bucket > 1 && (to - from) / device.timeline.bucket < 100;
   byId("folded").hidden = !folded && !coarse;
   byId("folded-words").textContent = present([
-    folded > 0 && `The ${formatCount(chunks.length)} chunks of greatest area are exact; ${formatCount(folded)} more are folded into grey, where search cannot find them.`,
+    folded > 0 &&
+      `The ${formatCount(chunks.length)} chunks of greatest area are exact; ${formatCount(folded)} more are folded into grey, where search cannot find them.`,
     coarse && `The timeline's buckets are ${formatTime(device.timeline.bucket, data.clock)} wide.`,
   ]).join(" ");
   byId("window-command").textContent = windowCommand();
-  byId("matches").textContent = state.search ? `${formatCount(chunks.filter(matchesSearch).length)} of ${plural(chunks.length, "drawn tensor")}` : "";
+  byId("matches").textContent = state.search
+    ? `${formatCount(chunks.filter(matchesSearch).length)} of ${plural(chunks.length, "drawn tensor")}`
+    : "";
   byId("reset").disabled = !state.times && !state.heights;
 }
 
@@ -58,14 +64,22 @@ function pointerPlace(event) {
   const frame = byId("plots").getBoundingClientRect();
   const y = Math.min(Math.max(event.clientY - frame.top, 0), frame.height);
   const x = Math.min(Math.max(event.clientX - frame.left, PLOT_LEFT), plots.flow.right);
-  return { x, y, flowY: y - byId("timeline").clientHeight, outside: event.clientX - frame.left < PLOT_LEFT };
+  return {
+    x,
+    y,
+    flowY: y - byId("timeline").clientHeight,
+    outside: event.clientX - frame.left < PLOT_LEFT,
+  };
 }
 
 /** A drag in the flow that has some height zooms the addresses too. */
-const dragsAddresses = (from, to) => from.flowY >= 0 && to.flowY >= 0 && Math.abs(from.y - to.y) > 4 * LEAST_DRAG;
+const dragsAddresses = (from, to) =>
+  from.flowY >= 0 && to.flowY >= 0 && Math.abs(from.y - to.y) > 4 * LEAST_DRAG;
 
 function showSelection(from, to) {
-  const [top, height] = dragsAddresses(from, to) ? [Math.min(from.y, to.y), Math.abs(from.y - to.y)] : [0, byId("plots").clientHeight - 22];
+  const [top, height] = dragsAddresses(from, to)
+    ? [Math.min(from.y, to.y), Math.abs(from.y - to.y)]
+    : [0, byId("plots").clientHeight - 22];
   const sides = { left: Math.min(from.x, to.x), width: Math.abs(from.x - to.x), top, height };
   for (const [side, pixels] of Object.entries(sides)) byId("selection").style[side] = `${pixels}px`;
   byId("selection").hidden = sides.width < LEAST_DRAG;
@@ -90,10 +104,14 @@ function onPointerUp(event) {
   const [from, to, { flow }] = [dragStart, pointerPlace(event), plots];
   endDrag();
   if (!from) return;
-  if (Math.abs(from.x - to.x) < LEAST_DRAG) return pin(to.flowY >= 0 && !to.outside ? flow.chunkAt(to.x, to.flowY) : null);
+  if (Math.abs(from.x - to.x) < LEAST_DRAG)
+    return pin(to.flowY >= 0 && !to.outside ? flow.chunkAt(to.x, to.flowY) : null);
   if (dragsAddresses(from, to)) {
     const low = flow.height(Math.max(from.flowY, to.flowY));
-    const height = Math.max(flow.height(Math.min(from.flowY, to.flowY)) - low, 16 * flow.flow.scale);
+    const height = Math.max(
+      flow.height(Math.min(from.flowY, to.flowY)) - low,
+      16 * flow.flow.scale,
+    );
     state.heights = inside(low, height, AXIS_HEIGHT);
   }
   const start = flow.time(Math.min(from.x, to.x));
@@ -103,7 +121,11 @@ function onPointerUp(event) {
 /** Goes through the visible tensors that match the search, from the greatest area down. */
 function pinNeighbour(direction) {
   const chunks = plots.flow.visibleChunks().filter(matchesSearch);
-  const current = chunks.findIndex(({ from, address, y }) => from === state.pinned?.from && (address ? address === state.pinned.address : y === state.pinned.y));
+  const current = chunks.findIndex(
+    ({ from, address, y }) =>
+      from === state.pinned?.from &&
+      (address ? address === state.pinned.address : y === state.pinned.y),
+  );
   pin(chunks.at((Math.max(current, direction < 0 ? 0 : -1) + direction) % chunks.length));
 }
 

@@ -9,8 +9,12 @@ function flamePathOf(group) {
   let path = group.scope ? group.scope.split("/") : [];
   if (state.flameBy === "stack") {
     const all = state.data.stacks[group.stack] ?? [];
-    const frames = state.allFrames ? all : all.filter((frame) => frame.user || frame.label === group.line);
-    path = frames.length ? frames.map((frame) => frame.label).reverse() : [group.line || "(no stack)"];
+    const frames = state.allFrames
+      ? all
+      : all.filter((frame) => frame.user || frame.label === group.line);
+    path = frames.length
+      ? frames.map((frame) => frame.label).reverse()
+      : [group.line || "(no stack)"];
   }
   path = path.slice(0, MAX_FLAME_DEPTH);
   return path.includes(leaf) ? path : [...path, leaf];

@@ -1,6 +1,12 @@
 // Numbers in words, as the command line prints them.
 
-const TIME_UNITS = [["h", 3600e9, 3], ["min", 60e9, 3], ["s", 1e9, 1], ["ms", 1e6, 1], ["µs", 1e3, 1]];
+const TIME_UNITS = [
+  ["h", 3600e9, 3],
+  ["min", 60e9, 3],
+  ["s", 1e9, 1],
+  ["ms", 1e6, 1],
+  ["µs", 1e3, 1],
+];
 
 const threeDigits = (value) => value.toFixed(value < 10 ? 2 : value < 100 ? 1 : 0);
 const formatCount = (count) => count.toLocaleString("en-US");
@@ -25,7 +31,10 @@ function formatTime(ticks, clock = "ns") {
 function roundTicks(low, high, count, scale, unit) {
   const wanted = (high - low) / scale / count;
   const power = 10 ** Math.floor(Math.log10(wanted));
-  const step = Math.max([1, 2, 5, 10].find((factor) => factor * power >= wanted) * power, 1 / scale);
+  const step = Math.max(
+    [1, 2, 5, 10].find((factor) => factor * power >= wanted) * power,
+    1 / scale,
+  );
   const decimals = Math.max(0, -Math.floor(Math.log10(step) + 1e-6));
   const ticks = [];
   for (let n = Math.ceil(low / scale / step); n * step * scale <= high && ticks.length < 50; n++) {
@@ -37,4 +46,5 @@ function roundTicks(low, high, count, scale, unit) {
 /** A source line with only the last folder of its path. */
 const briefLine = (line) => line.replace(/^.*[/\\](?=[^/\\]+[/\\][^/\\]+:\d+ \()/, "…/");
 
-const shellWord = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+const shellWord = (word) =>
+  /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;

@@ -6,8 +6,14 @@ function renderDevice() {
   const { devices } = state.data;
   state.device = devices.find((device) => device.name === state.deviceName) ?? devices[0];
   const options = byId("device").options;
-  if (devices.length !== options.length || devices.some((device, place) => options[place].value !== device.name)) {
-    refill(byId("device"), devices.map(({ name }) => element("option", { value: name }, name)));
+  if (
+    devices.length !== options.length ||
+    devices.some((device, place) => options[place].value !== device.name)
+  ) {
+    refill(
+      byId("device"),
+      devices.map(({ name }) => element("option", { value: name }, name)),
+    );
   }
   byId("device").value = state.device?.name;
   byId("device-switch").hidden = devices.length < 2;
@@ -50,7 +56,9 @@ function wirePage() {
   const followSystem = () => setTheme(system.matches ? "dark" : "light");
   followSystem();
   system.addEventListener("change", followSystem);
-  byId("theme").addEventListener("click", () => setTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark"));
+  byId("theme").addEventListener("click", () =>
+    setTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark"),
+  );
   byId("device").addEventListener("change", (event) => {
     Object.assign(state, { deviceName: event.target.value, heights: null, flamePath: [] });
     pin(null);

@@ -9,7 +9,16 @@ function picture(source) {
 function sectionTable(section, { title, columns, rows, leftOut }) {
   const holder = element("div", {});
   renderTable(holder, `${section.title} ${title}`, columns, rows);
-  return [element("h3", {}, title), holder, leftOut > 0 && element("p", { class: "muted" }, `${plural(leftOut, "more row")} left out, to keep this page small.`)];
+  return [
+    element("h3", {}, title),
+    holder,
+    leftOut > 0 &&
+      element(
+        "p",
+        { class: "muted" },
+        `${plural(leftOut, "more row")} left out, to keep this page small.`,
+      ),
+  ];
 }
 
 function renderSections() {

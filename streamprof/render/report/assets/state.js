@@ -19,8 +19,18 @@ function unpack(data) {
   const text = (index) => data.texts[index];
   const userLines = new Map();
   for (const [id, frames] of Object.entries(data.stacks)) {
-    data.stacks[id] = frames.map(([label, origin]) => ({ label: text(label), user: origin === "u", native: origin === "n" }));
-    userLines.set(id, data.stacks[id].filter((frame) => frame.user).map((frame) => frame.label).join("\n"));
+    data.stacks[id] = frames.map(([label, origin]) => ({
+      label: text(label),
+      user: origin === "u",
+      native: origin === "n",
+    }));
+    userLines.set(
+      id,
+      data.stacks[id]
+        .filter((frame) => frame.user)
+        .map((frame) => frame.label)
+        .join("\n"),
+    );
   }
   const searchable = (stack, ...words) => [...words, userLines.get(stack)].join("\n").toLowerCase();
   for (const { flow, peak } of data.devices) {
@@ -28,12 +38,37 @@ function unpack(data) {
       const [name, scope, layout, category] = rest.slice(0, 4).map(text);
       const [address, stack, live, view] = rest.slice(4);
       const words = searchable(stack, name, scope, category);
-      return { from, to, start: Number(from), end: Number(to), y, size, name, scope, layout, category, address, stack, live, view, words };
+      return {
+        from,
+        to,
+        start: Number(from),
+        end: Number(to),
+        y,
+        size,
+        name,
+        scope,
+        layout,
+        category,
+        address,
+        stack,
+        live,
+        view,
+        words,
+      };
     });
     peak.groups = peak.groups.map((group) => {
       const [name, scope, category, line] = group.slice(0, 4).map(text);
       const [stack, bytes, count] = group.slice(4);
-      return { name, scope, category, line, stack, bytes, count, words: searchable(stack, name, scope, category, line) };
+      return {
+        name,
+        scope,
+        category,
+        line,
+        stack,
+        bytes,
+        count,
+        words: searchable(stack, name, scope, category, line),
+      };
     });
   }
   return data;
