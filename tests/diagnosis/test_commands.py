@@ -219,3 +219,14 @@ def test_input_that_may_hide_its_peak_neither_passes_nor_serves_as_a_baseline(tm
 )
 def test_a_check_that_is_unclear_is_wrong_usage(flags):
     assert cli("check", "a", *flags).status == 2
+
+
+def test_check_names_the_top_holder_of_a_snapshot_whose_scopes_are_in_any_order(tmp_path):
+    peak = {"bytes": 300, "t": 5, "count": 2, "by_scope": {"": 100, "fc1": 200}, "tensors": []}
+    device = {"live_bytes": 0, "live_count": 0, "peak": peak}
+    saved = {"version": 1, "events": 4, "complete": True, "anomalies": {}}
+    saved["devices"] = {"cpu": device}
+    (tmp_path / "saved.json").write_text(json.dumps(saved))
+    result = cli("check", tmp_path / "saved.json", "--max-peak", 299)
+    assert result.status == 3
+    assert "the top holder is fc1, with 200 B" in result.out

@@ -1,5 +1,7 @@
 """Phrases that findings share."""
 
+from operator import itemgetter
+
 from streamprof.handlers.stacks import StackTable
 from streamprof.handlers.tensor import Tensor
 from streamprof.snapshot import Snapshot
@@ -54,7 +56,8 @@ def holder_lines(held: Holdings, rows: int) -> list[str]:
 def top_holder(held: Holdings) -> str:
     """The scope that holds the most, or the line where there are no scopes, and its chief part."""
     by_line = not any(held.by_scope) and any(held.by_line)
-    key, size = next(iter((held.by_line if by_line else held.by_scope).items()), ("", held.bytes))
+    table = held.by_line if by_line else held.by_scope
+    key, size = max(table.items(), key=itemgetter(1), default=("", held.bytes))
     words = f"{shorten(key, _WIDTH) or 'code outside any scope'}, with {_share(size, held)}"
     groups = (g for g in held.groups if (g.line if by_line else g.scope) == key)
     if (chief := next(groups, None)) and (label := chief.name or ("" if by_line else chief.line)):
