@@ -76,11 +76,11 @@ def test_the_input_is_never_the_output(log):
 
 
 def test_flow_draws_what_a_snapshot_folds(tmp_path):
-    records = [{"ev": "produce", "t": n, "id": n, "size": 8, "addr": n << 30} for n in range(3500)]
+    records = [{"ev": "produce", "t": n, "id": n, "size": 8, "addr": n << 30} for n in range(2500)]
     log = write_log(tmp_path / "log", records)
     cli("replay", log, "-o", tmp_path)
     assert "500 are folded" in (tmp_path / "latest.svg").read_text(encoding="utf-8")
-    assert len(tags(cli("flow", log).out.encode())) == 3500
+    assert len(tags(cli("flow", log).out.encode())) == 2500
 
 
 def test_a_snapshots_picture_shows_every_device_and_stays_small_despite_long_names():

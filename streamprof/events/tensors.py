@@ -44,17 +44,17 @@ class TensorProduce(TimedEvent, tag="produce"):
     block: Size | None = None  # the allocator's whole block, where `size` is the request
 
 
-class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True):
+class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True, kw_only=True):
     """The commonest `TensorProduce`, which is quicker to decode and to book. It reads like one."""
 
     id: int
-    size: Size
-    addr: Size
-    device: str = "cpu"
-    name: str | None = None
     tid: int = 0
+    device: str = "cpu"
+    addr: Size
+    size: Size
     dtype: str | None = None
     shape: Shape | None = None
+    name: str | None = None
 
     strides = base = category = scope = stack = op = stream = unpadded = only = block = None
     preexisting = False

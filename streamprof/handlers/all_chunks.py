@@ -72,8 +72,9 @@ class AllChunks(Handler):
 
     def report(self, snapshot: Snapshot) -> None:
         for device in self._live.devices.values():
-            for placed in self._feed.still_live(device):
-                self._keep(device, placed)
+            for packed in (False, True):
+                for placed in self._feed.still_live(device, packed):
+                    self._keep(device, placed)
 
     def of(self, device: str) -> Iterator[Chunk]:
         """A device's chunks, in the order in which they ended."""

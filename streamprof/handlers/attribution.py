@@ -2,7 +2,8 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from operator import attrgetter
 from typing import TypeVar
 
@@ -81,7 +82,13 @@ def _groups(places: dict[_Place, _Names], stacks: StackTable) -> Iterator[Group]
 
 
 def _largest(totals: dict[str, int]) -> list[str]:
-    return sorted(totals, key=totals.__getitem__, reverse=True)[:MAX_ROWS]
+    """Of equal ones, the first."""
+    keys: Iterable[str] = totals
+    if len(totals) > MAX_ROWS:  # sorting the values alone spares a look-up for each key
+        least = sorted(totals.values())[-MAX_ROWS]
+        ties = islice((key for key, size in totals.items() if size == least), MAX_ROWS)
+        keys = [*(key for key, size in totals.items() if size > least), *ties]
+    return sorted(keys, key=totals.__getitem__, reverse=True)[:MAX_ROWS]
 
 
 def capped(totals: dict[str, int]) -> dict[str, int]:

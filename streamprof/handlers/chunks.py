@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from streamprof.dtypes import canonical_dtype, contiguous_strides
@@ -15,6 +15,7 @@ from streamprof.handlers.packing import Packer
 from streamprof.handlers.tensor import DeviceState, Tensor
 from streamprof.snapshot.history import Chunk
 
+_LIVE_AT_ONCE = 8192
 _MEGENGINE_ONLY = re.compile(r"Byte|Quantized\w+|U?[Ii]ntB\d")
 
 
@@ -92,17 +93,17 @@ class ChunkFeed:
                 offsets[tensor] = packer.take(tensor.size)
         return Placed(tensors, boxes, packed=True)
 
-    def still_live(self, device: DeviceState) -> list[Placed]:
-        """They end at the present time."""
+    def still_live(self, device: DeviceState, packed: bool) -> Iterator[Placed]:
+        """In batches. They end at the present time."""
         now, offsets = self._clock.now, self._offsets[device]
-        tensors, boxes, packed_boxes = [], list[int](), list[int]()
-        for tensor in chain(self._index.by_birth(device), device.views.values()):
-            if tensor.address is not None:
-                tensors.append(tensor)
-                boxes += (tensor.address, tensor.size, tensor.event.t, now)
-        for tensor, offset in offsets.items():
-            packed_boxes += (offset % ADDRESS_LIMIT, tensor.size, tensor.event.t, now)
-        return [
-            Placed(tensors, boxes, packed=False, live=True),
-            Placed(list(offsets), packed_boxes, packed=True, live=True),
-        ]
+        everyone = (
+            iter(offsets) if packed else chain(self._index.by_birth(device), device.views.values())
+        )
+        while batch := list(islice(everyone, _LIVE_AT_ONCE)):
+            tensors, boxes = [], list[int]()
+            for tensor in batch:
+                address = offsets[tensor] % ADDRESS_LIMIT if packed else tensor.address
+                if address is not None:
+                    tensors.append(tensor)
+                    boxes += (address, tensor.size, tensor.event.t, now)
+            yield Placed(tensors, boxes, packed, live=True)

@@ -15,7 +15,7 @@ from streamprof.handlers.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk, Flow
 
-EXACT_CHUNKS = 3000  # in one snapshot, over all devices
+EXACT_CHUNKS = 2000  # in one snapshot, over all devices
 
 _ENCODER = msgspec.json.Encoder()
 _DECODER = msgspec.json.Decoder(Chunk)
@@ -97,10 +97,10 @@ class FlowHandler(Handler):
     def report(self, snapshot: Snapshot) -> None:
         lanes: list[tuple[Flow, _Lane]] = []
         for name, device in self._live.devices.items():
-            for placed in self._feed.still_live(device):
+            for packed in (False, True):
                 # Live tensors end at the snapshot's time, so they go into a copy.
-                lane = self._lane(device, placed.packed).fork()
-                if placed.tensors:
+                lane = self._lane(device, packed).fork()
+                for placed in self._feed.still_live(device, packed):
                     lane.add(placed)
                 lanes.append((snapshot.devices[name].flow, lane))
         # A lane with few chunks leaves its share to the others.

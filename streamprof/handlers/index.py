@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import attrgetter
-from typing import Any
 
 from sortedcontainers import SortedKeyList
 
@@ -16,32 +15,31 @@ from streamprof.snapshot import Snapshot
 _SERIAL_BITS = 48
 
 
-class _LazyOrder:
+class _Order:
     """A sorted list that takes tensors in only when somebody reads it."""
 
     def __init__(self, key: Callable[[Tensor], int]) -> None:
-        self._sorted: SortedKeyList[Tensor, int] = SortedKeyList(key=key)
-        self._waiting: dict[int, Tensor] = {}
-
-    def add(self, tensors: dict[int, Tensor]) -> None:
-        self._waiting.update(tensors)
-
-    def remove(self, tensor: Tensor) -> None:
-        if self._waiting.pop(tensor.serial, None) is None:
-            self._sorted.remove(tensor)
-
-    def current(self) -> "SortedKeyList[Tensor, Any]":
-        self._sorted.update(self._waiting.values())
-        self._waiting.clear()
-        return self._sorted
+        self.tensors: SortedKeyList[Tensor, int] = SortedKeyList(key=key)
+        self.serial = 0  # it has the live tensors that were born up to here
 
 
 class _Orders:
     # One integer a key: it is unique, and sorts much faster than a tuple.
     def __init__(self) -> None:
-        self.birth = _LazyOrder(attrgetter("serial"))
-        self.size = _LazyOrder(lambda t: t.serial - (t.size << _SERIAL_BITS))
-        self.address = _LazyOrder(lambda t: t.serial + ((t.address or 0) << _SERIAL_BITS))
+        self.waiting: dict[int, Tensor] = {}  # survivors that no order has yet
+        self.birth = _Order(attrgetter("serial"))
+        self.size = _Order(lambda t: t.serial - (t.size << _SERIAL_BITS))
+        self.address = _Order(lambda t: t.serial + ((t.address or 0) << _SERIAL_BITS))
+
+    def current(self, order: _Order) -> "SortedKeyList[Tensor, int]":
+        if self.waiting:
+            self.birth.tensors.update(self.waiting.values())
+            self.birth.serial = next(reversed(self.waiting))
+            self.waiting = {}
+        if order.serial < self.birth.serial:
+            order.tensors.update(self.birth.tensors.irange_key(order.serial + 1))
+            order.serial = self.birth.serial
+        return order.tensors
 
 
 class LiveIndex(Handler):
@@ -52,33 +50,34 @@ class LiveIndex(Handler):
         live.survivor_listeners.append(self)
 
     def survived(self, tensors: list[Tensor]) -> None:
-        by_device: dict[DeviceState, dict[int, Tensor]] = defaultdict(dict)
         for tensor in tensors:
-            by_device[tensor.account.device][tensor.serial] = tensor
-        for device, by_serial in by_device.items():
-            orders = self._orders[device]
-            for order in (orders.birth, orders.size, orders.address):
-                order.add(by_serial)
+            self._orders[tensor.account.device].waiting[tensor.serial] = tensor
 
     def survivor_freed(self, tensor: Tensor) -> None:
         orders = self._orders[tensor.account.device]
-        for order in (orders.birth, orders.size, orders.address):
-            order.remove(tensor)
+        if orders.waiting.pop(tensor.serial, None) is None:
+            for order in (orders.birth, orders.size, orders.address):
+                if tensor.serial <= order.serial:
+                    order.tensors.remove(tensor)
+
+    def _settled(self, device: DeviceState) -> _Orders:
+        self._live.settle()
+        return self._orders[device]
 
     def by_birth(self, device: DeviceState) -> "SortedKeyList[Tensor, int]":
         """Oldest first, keyed by serial."""
-        self._live.settle()
-        return self._orders[device].birth.current()
+        orders = self._settled(device)
+        return orders.current(orders.birth)
 
     def by_size(self, device: DeviceState) -> Iterable[Tensor]:
         """Largest first; of equal sizes, the oldest."""
-        self._live.settle()
-        return self._orders[device].size.current()
+        orders = self._settled(device)
+        return orders.current(orders.size)
 
     def by_address(self, device: DeviceState) -> Iterable[Tensor]:
         """Lowest first, without those that have no address."""
-        self._live.settle()
-        return (t for t in self._orders[device].address.current() if t.address is not None)
+        orders = self._settled(device)
+        return (tensor for tensor in orders.current(orders.address) if tensor.address is not None)
 
     def at_peak(self, device: DeviceState) -> list[Tensor]:
         """The tensors that were live at the peak, oldest first."""

@@ -305,6 +305,8 @@ class LiveState(Handler):
 
     def owners(self, after_serial: int = 0) -> Iterator[Tensor]:
         """The tensors that hold memory now and were born after that serial, in no set order."""
+        if self.tensors:  # `popitem` drops the empty slots at the end, which we would walk again
+            self.tensors.setdefault(*self.tensors.popitem())
         young = takewhile(lambda t: t.serial > after_serial, reversed(self.tensors.values()))
         yield from filter(attrgetter("counted"), young)
         yield from (tensor for tensor in self._orphans.values() if tensor.serial > after_serial)
