@@ -1,16 +1,8 @@
-"""What the findings add to every replay, and their memory over millions of tiny steps."""
+"""The memory of `diagnose` over millions of tiny steps."""
 
 from pathlib import Path
 
-from harness import Benchmark, in_turn, python, run
-
-REPLAY = "import sys; from streamprof.cli import main; main(['replay', sys.argv[1], '--json'])"
-WITHOUT_FINDINGS = """
-import sys, types
-module = sys.modules["streamprof.analysis.diagnosis"] = types.ModuleType("diagnosis")
-module.__spec__ = sys.__spec__
-module.diagnosis_handlers = lambda *_: []
-"""
+from harness import STREAMPROF, Benchmark, run
 
 
 def tiny_steps(folder: Path, steps: int) -> Path:
@@ -27,13 +19,8 @@ def tiny_steps(folder: Path, steps: int) -> Path:
 
 def main() -> None:
     benchmark = Benchmark(__doc__)
-    for flags in ((), ("--params", "200000")):
-        log = benchmark.synthetic_log(2_000_000, *flags)
-        commands = [python(WITHOUT_FINDINGS + REPLAY, log), python(REPLAY, log)]
-        without, with_findings = in_turn(commands, benchmark.rounds)
-        ratio = with_findings.cpu_seconds / without.cpu_seconds
-        benchmark.at_most(f"{log.stem}: replay with findings / without", ratio, 1.03, "x")
-    short, long = (run(python(REPLAY, tiny_steps(benchmark.work, n))) for n in (10**5, 2 * 10**6))
+    logs = (tiny_steps(benchmark.work, steps) for steps in (10**5, 2 * 10**6))
+    short, long = (run([*STREAMPROF, "diagnose", log]) for log in logs)
     benchmark.at_most("memory at 2,000,000 tiny steps / at 100,000", long.mib / short.mib, 1.1, "x")
     benchmark.finish()
 

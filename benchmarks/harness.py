@@ -38,9 +38,9 @@ def run(command: Command) -> Run:
 
 
 def in_turn(commands: Sequence[Command], rounds: int) -> list[Run]:
-    """Each command's fastest run, since noise only ever adds time."""
+    """Each command's run of median time."""
     runs = [[run(command) for command in commands] for _ in range(rounds)]
-    return [min(column) for column in zip(*runs, strict=True)]
+    return [sorted(column)[rounds // 2] for column in zip(*runs, strict=True)]
 
 
 def python(code: str, *arguments: str | Path) -> Command:
@@ -54,7 +54,7 @@ class Benchmark:
         parser = argparse.ArgumentParser(description=description)
         default = Path(tempfile.gettempdir()) / "streamprof-benchmarks"
         parser.add_argument("--work", type=Path, default=default, help="where inputs are kept")
-        parser.add_argument("--rounds", type=int, default=5)
+        parser.add_argument("--rounds", type=int, default=7)
         options = parser.parse_args()
         self.work: Path = options.work
         self.rounds: int = options.rounds

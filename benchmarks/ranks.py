@@ -14,6 +14,14 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 os.execv(sys.argv[2], sys.argv[2:])
 """
 
+# Two processes that share nothing: the most that a second core can give here.
+CONTROL = """
+import orjson, os, sys
+child = os.fork()
+for line in open(sys.argv[1], "rb"): orjson.loads(line)
+if child: os.wait()
+"""
+
 
 def job_of(log: Path, ranks: int) -> Path:
     folder = log.with_name(f"{ranks}_ranks_of_{log.stem}")
@@ -38,7 +46,11 @@ def main() -> None:
     benchmark = Benchmark(__doc__)
     log = benchmark.synthetic_log(2_000_000)
     command = ranks_command(job_of(log, 4))
-    one, two = in_turn([python(ON_CORES, cores, *command) for cores in "12"], benchmark.rounds)
+    commands = [
+        python(ON_CORES, n, *work) for work in (command, python(CONTROL, log)) for n in "12"
+    ]
+    one, two, control_one, control_two = in_turn(commands, benchmark.rounds)
+    print(f"the machine itself: {control_one.seconds / control_two.seconds:.2f}x on two cores")
     check(two.output, log, 4)
     print(f"4 ranks: {one.seconds:.1f} s on one core, {two.seconds:.1f} s on two", end="; ")
     print(f"CPU time {one.cpu_seconds:.1f} s and {two.cpu_seconds:.1f} s")

@@ -7,7 +7,7 @@ from streamprof.analysis.ranks import Ranks
 from streamprof.collector import Collector
 from streamprof.errors import InputError
 from streamprof.handlers.operators.query import Query
-from streamprof.inputs import names_many
+from streamprof.many.inputs import names_many
 from streamprof.readers.source import STDIN, Progress, ReadOptions
 from streamprof.readers.xla.dump import find_module_file
 from streamprof.render.report import page_html

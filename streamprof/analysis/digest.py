@@ -13,7 +13,7 @@ from msgspec import Struct
 from streamprof.collector import Collector
 from streamprof.errors import InputError, StreamprofError
 from streamprof.events.base import INT64_MAX
-from streamprof.inputs import Inputs
+from streamprof.many.inputs import Inputs
 from streamprof.pipeline import analyse
 from streamprof.readers.source import display_name
 from streamprof.snapshot import Device, Session, Snapshot

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from streamprof.inputs import rotated_from, stem
+from streamprof.many.inputs import rotated_from, stem
 
 _NO_OTHER_KIND = r"(?<!local[-_])(?<!local)(?<!node[-_])(?<!lora[-_])(?<![dtp]p[-_])"
 # The surest first. A local rank repeats on every node, so it counts only if it is unique.

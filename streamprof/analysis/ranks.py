@@ -12,7 +12,7 @@ from streamprof.analysis.diff import HoldingsDiff, diff_holdings
 from streamprof.analysis.digest import Digest, Failure, Unreadable, wall_time
 from streamprof.analysis.rank_numbers import ranks_in_names
 from streamprof.analysis.tally import Tally
-from streamprof.inputs import rotated_from
+from streamprof.many.inputs import rotated_from
 from streamprof.snapshot import Session
 from streamprof.snapshot.history import Timeline
 from streamprof.text import shorten

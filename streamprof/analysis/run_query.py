@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from streamprof.analysis.runs import Run, is_number
-from streamprof.inputs import natural_order
+from streamprof.many.inputs import natural_order
 from streamprof.text import shorten
 from streamprof.units import parse_size
 

@@ -9,7 +9,7 @@ import typer
 
 from streamprof.analysis.tally import Tally
 from streamprof.errors import StreamprofError
-from streamprof.parallel import FilesDone
+from streamprof.many.parallel import FilesDone
 from streamprof.render.terminal import tell
 
 WARNINGS_SHOWN = 20

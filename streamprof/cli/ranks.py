@@ -6,8 +6,8 @@ import typer
 from streamprof.analysis.ranks import Ranks
 from streamprof.cli import common, many
 from streamprof.files import write_atomically
-from streamprof.inputs import find_inputs
-from streamprof.ranks import read_ranks
+from streamprof.many.inputs import find_inputs
+from streamprof.many.ranks import read_ranks
 from streamprof.render.ranks import ROWS, ranks_text
 from streamprof.render.ranks_svg import ranks_svg
 from streamprof.render.terminal import say, show

@@ -6,8 +6,8 @@ import typer
 from streamprof.cli import common, many
 from streamprof.cli.ranks import suspect_file
 from streamprof.files import write_atomically
-from streamprof.inputs import find_inputs
-from streamprof.ranks import read_ranks
+from streamprof.many.inputs import find_inputs
+from streamprof.many.ranks import read_ranks
 from streamprof.readers.source import ReadOptions
 from streamprof.report import is_job, make_report
 

@@ -8,10 +8,10 @@ import typer
 from streamprof.analysis.run_query import Condition, check_key, hparam_named, in_order
 from streamprof.analysis.runs import add_fits, group_of, grouped
 from streamprof.cli import common, many
-from streamprof.inputs import find_inputs
+from streamprof.many.inputs import find_inputs
+from streamprof.many.runs import read_runs
 from streamprof.render.runs import fit_lines, runs_csv, runs_text
 from streamprof.render.terminal import show, tell
-from streamprof.runs import read_runs
 from streamprof.text import printable
 
 

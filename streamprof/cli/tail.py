@@ -11,17 +11,17 @@ from streamprof.cli import common, periodic
 from streamprof.cli.export import Experiment
 from streamprof.collector import Collector
 from streamprof.errors import InputError
-from streamprof.follow import Follower
-from streamprof.inputs import names_many
+from streamprof.following.log import Follower
+from streamprof.following.loop import Followed, run_tail
+from streamprof.many.inputs import names_many
 from streamprof.render.live_view import live_view
 from streamprof.render.terminal import say, show, tell
 from streamprof.snapshot_folder import SnapshotFolder
-from streamprof.tail import Followed, run_tail
 from streamprof.units import SECOND, parse_time
 
 if TYPE_CHECKING:
     from streamprof.analysis.ranks import Ranks
-    from streamprof.dashboard import Dashboard
+    from streamprof.following.dashboard import Dashboard
     from streamprof.snapshot import Snapshot
     from streamprof.tensorboard.live import LiveSessions
 
@@ -133,7 +133,7 @@ def command(
     plan = _Plan(top, capacity, every, idle_timeout, folder, sessions, as_json, strict)
     with ExitStack() as stack:
         if serve:
-            from streamprof.dashboard import serving
+            from streamprof.following.dashboard import serving
 
             reopen = ["FILE" if file == "-" else file]
             plan.dashboard = stack.enter_context(serving(reopen, host, port, allow_host or ()))
@@ -173,7 +173,7 @@ def _follow_log(file: str, every_events: int | None, plan: _Plan) -> None:
 def _follow_job(location: str, plan: _Plan) -> None:
     from streamprof.cli import many
     from streamprof.cli.ranks import next_step
-    from streamprof.follow_job import JobFollower
+    from streamprof.following.job import JobFollower
     from streamprof.render.live_ranks import show_job
     from streamprof.render.ranks import ranks_text
     from streamprof.render.ranks_svg import ranks_svg

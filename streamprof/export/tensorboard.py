@@ -13,7 +13,7 @@ from streamprof.analysis.digest import unreadable_file
 from streamprof.analysis.tally import Tally
 from streamprof.collector import Collector
 from streamprof.errors import InputError
-from streamprof.inputs import find_inputs, is_pattern
+from streamprof.many.inputs import find_inputs, is_pattern
 from streamprof.pipeline import analyse
 from streamprof.readers.source import Progress, ReadOptions, display_name
 from streamprof.tensorboard.folder import LogFolder

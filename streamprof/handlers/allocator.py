@@ -111,7 +111,7 @@ class AllocatorHandler(Handler):
         memory, device = self._reserved[name], self._live.devices[name]
         result = memory.summary(snapshot.t)
         if memory.lists_segments:
-            tensors = self._index.by_birth(device)
+            tensors = self._index.by_address(device)
             pools, _ = survey_pools(memory.segments, tensors, self._pending(device))
             at_peak, _ = survey_pools(memory.segments_at_live_peak(), self._index.at_peak(device))
             result.largest_free_block = max((pool.largest_free_block for pool in pools), default=0)

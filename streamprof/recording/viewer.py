@@ -4,12 +4,12 @@ import os
 import sys
 
 from streamprof.collector import Collector
-from streamprof.follow import Follower
+from streamprof.following.log import Follower
+from streamprof.following.loop import run_tail
 from streamprof.recording.footer import Footer
 from streamprof.render.live_view import LiveView
 from streamprof.render.summary import summary_lines
 from streamprof.render.terminal import tell
-from streamprof.tail import run_tail
 
 REFRESH_SECONDS = 1.0
 

@@ -30,7 +30,7 @@ class Side(NamedTuple):
     name: str
     rows: list[OperatorRow]
     total: float | None
-    count: int  # of rows before the cut
+    row_count: int  # before the cut
 
 
 def side_of(result: OperatorTable, name: str) -> Side:
@@ -128,11 +128,9 @@ def _title(side: Side) -> str:
     if not side.rows:
         reason = "was not recorded" if side.total is None else "has no operator that matches"
         return f"{side.name.capitalize()} time {reason}."
-    if len(side.rows) == side.count:
-        return f"{side.name.capitalize()} time: {plural(side.count, 'row')}"
-    return (
-        f"{side.name.capitalize()} time: {len(side.rows):,} of {side.count:,} rows (-t 0 for all)"
-    )
+    if len(side.rows) == side.row_count:
+        return f"{side.name.capitalize()} time: {plural(side.row_count, 'row')}"
+    return f"{side.name.capitalize()} time: {len(side.rows):,} of {side.row_count:,} rows (-t 0 for all)"
 
 
 def summary_entries(result: OperatorTable, copy_time: bool) -> list[tuple[str, str]]:
@@ -245,7 +243,7 @@ def operators_csv(sides: Sequence[Side]) -> str:
     def cells(side: Side, row: OperatorRow) -> list[object]:
         values = asdict(row)
         for key in ("in_shapes", "in_layouts", "out_shapes", "out_layouts"):
-            values[key] = values[key] and shapes_text([part or () for part in values[key]])
+            values[key] = values[key] and shapes_text(tuple(part or () for part in values[key]))
         return [side.name, *(value if value != () else None for value in values.values())]
 
     rows = (cells(side, row) for side in sides for row in side.rows)

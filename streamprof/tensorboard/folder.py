@@ -16,7 +16,7 @@ from typing import Any
 
 from streamprof.files import write_atomically, writing
 from streamprof.handlers.anomalies import Anomalies
-from streamprof.inputs import files_below, is_event_file
+from streamprof.many.inputs import files_below, is_event_file
 from streamprof.readers.source import display_name
 from streamprof.tensorboard import messages
 from streamprof.tensorboard.logdir import LogDir, MetricName

@@ -12,7 +12,7 @@ from streamprof.analysis.digest import fingerprint, main_device, trace_fingerpri
 from streamprof.collector import Collector
 from streamprof.events.base import INT64_MAX
 from streamprof.files import dump_json, writing
-from streamprof.inputs import stem
+from streamprof.many.inputs import stem
 from streamprof.readers.source import STDIN, display_name
 from streamprof.snapshot import Session, Snapshot
 from streamprof.tensorboard import messages

@@ -1,0 +1,1 @@
+"""`tail`: following logs while they are written."""

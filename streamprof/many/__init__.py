@@ -1,0 +1,1 @@
+"""`ranks` and `runs`: finding many traces, and replaying them in parallel."""
