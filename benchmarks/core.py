@@ -1,6 +1,7 @@
 """`replay` and `tail` on the synthetic training log."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -46,49 +47,59 @@ def measure_replay(bench: Benchmark, folder: Path) -> None:
     bench.at_most("picture at 20M events", picture / 2**20, 3, " MiB")
 
 
-def events_in_latest(folder: Path) -> int:
-    try:
-        with (folder / "latest.json").open("rb") as file:
-            return int(file.read(200).split(b'"events":')[1].split(b",")[0])
-    except FileNotFoundError:
-        return 0
+class Tail:
+    """A running `tail` that has caught up with a copy of a long log."""
 
+    def __init__(self, source: Path, folder: Path) -> None:
+        self._log, self._out = folder / f"{source.stem}.growing", folder / f"{source.stem}.tail"
+        self._events = json.loads(source.with_suffix(".answer").read_text())["events"]
+        shutil.copyfile(source, self._log)
+        flags = ["-o", self._out, "--every", f"{INTERVAL}s", "--keep", "1"]
+        command = [*STREAMPROF, "tail", self._log, *flags]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        self._catch_up()
 
-def cpu_seconds(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+    def _published(self) -> int:
+        try:
+            with (self._out / "latest.json").open("rb") as file:
+                return int(file.read(200).split(b'"events":')[1].split(b",")[0])
+        except FileNotFoundError:
+            return 0
 
+    def _catch_up(self) -> None:
+        while self._published() < self._events and self.process.poll() is None:
+            time.sleep(0.005)
 
-def follow(source: Path, folder: Path) -> tuple[float, float, float]:
-    """The longest delay, the idle share of a core, and one snapshot's processor time."""
-    log, out = folder / f"{source.stem}.growing", folder / f"{source.stem}.tail"
-    events = json.loads(source.with_suffix(".answer").read_text())["events"]
-    command = [*STREAMPROF, "tail", log, "-o", out, "--every", f"{INTERVAL}s", "--keep", "1"]
-    with source.open("rb") as original, log.open("wb") as copy:
-        copy.writelines(iter(lambda: original.read(2**20), b""))
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as tail, log.open("ab", 0) as file:
-        while events_in_latest(out) < events:
-            time.sleep(0.1)
-        delays, costs = [], []
-        for number in range(1, 11):
-            time.sleep(number * 0.05)
-            began, before = time.perf_counter(), cpu_seconds(tail.pid)
+    def cpu_seconds(self) -> float:
+        return int(Path(f"/proc/{self.process.pid}/schedstat").read_text().split()[0]) / 1e9
+
+    def probe(self) -> tuple[float, float]:
+        """How long one more event takes to reach a snapshot, and that snapshot's CPU time."""
+        began, before = time.perf_counter(), self.cpu_seconds()
+        with self._log.open("ab") as file:
             file.write(b'{"ev":"scope","t":0,"name":"probe"}\n')
-            while events_in_latest(out) < events + number:
-                time.sleep(0.005)
-            delays.append(time.perf_counter() - began)
-            costs.append(cpu_seconds(tail.pid) - before)
-        time.sleep(1)
-        before = cpu_seconds(tail.pid)
-        time.sleep(5)
-        idle = (cpu_seconds(tail.pid) - before) / 5
-        tail.terminate()
-    log.unlink()
-    return max(delays), idle, statistics.median(costs)
+        self._events += 1
+        self._catch_up()
+        return time.perf_counter() - began, self.cpu_seconds() - before
 
 
 def measure_tail(bench: Benchmark, folder: Path) -> None:
-    _, _, short_cost = follow(bench.synthetic_log(2_000_000), folder)
-    delay, idle, cost = follow(bench.synthetic_log(20_000_000), folder)
+    tails = [Tail(bench.synthetic_log(events), folder) for events in (2_000_000, 20_000_000)]
+    try:
+        # A second probe right after a snapshot has to wait the longest.
+        probes = [[(tail.probe(), tail.probe()) for tail in tails] for _ in range(2 * bench.rounds)]
+        before = tails[1].cpu_seconds()
+        time.sleep(5)
+        idle = (tails[1].cpu_seconds() - before) / 5
+    finally:
+        for tail in tails:
+            tail.process.terminate()
+            tail.process.wait()
+    short, long = (
+        [probe for pair in column for probe in pair] for column in zip(*probes, strict=True)
+    )
+    delay = max(delay for delay, _ in long)
+    short_cost, cost = (statistics.median(cost for _, cost in runs) for runs in (short, long))
     bench.at_most(f"tail's delay with --every {INTERVAL}s", delay, INTERVAL + 0.5, " s")
     bench.at_most("tail's share of a core when idle", idle * 100, 2, "%")
     print(f"a snapshot with its picture takes {cost * 1000:.0f} ms")

@@ -15,7 +15,7 @@ from streamprof.handlers.packing import Packer
 from streamprof.handlers.tensor import DeviceState, Tensor
 from streamprof.snapshot.history import Chunk
 
-_LIVE_AT_ONCE = 8192
+_LIVE_AT_ONCE = 16384
 _MEGENGINE_ONLY = re.compile(r"Byte|Quantized\w+|U?[Ii]ntB\d")
 
 

@@ -128,9 +128,10 @@ def _title(side: Side) -> str:
     if not side.rows:
         reason = "was not recorded" if side.total is None else "has no operator that matches"
         return f"{side.name.capitalize()} time {reason}."
+    title = f"{side.name.capitalize()} time"
     if len(side.rows) == side.row_count:
-        return f"{side.name.capitalize()} time: {plural(side.row_count, 'row')}"
-    return f"{side.name.capitalize()} time: {len(side.rows):,} of {side.row_count:,} rows (-t 0 for all)"
+        return f"{title}: {plural(side.row_count, 'row')}"
+    return f"{title}: {len(side.rows):,} of {side.row_count:,} rows (-t 0 for all)"
 
 
 def summary_entries(result: OperatorTable, copy_time: bool) -> list[tuple[str, str]]:
