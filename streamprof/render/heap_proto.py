@@ -112,7 +112,7 @@ def _message(view: HeapView, snapshot: Snapshot) -> Any:
     objects = [_object(number, held) for number, held in enumerate(view.objects)]
     order = view.size_order()
     # Our own fields appear only when they have news, so that XProf's JSON parser takes the rest.
-    return result_class()(
+    message = result_class()(
         heap_sizes=[size / MIB for size in view.sizes],
         unpadded_heap_sizes=[size / MIB for size in view.unpadded_sizes],
         hlo_instruction_names=map(_utf8, view.point_names),
@@ -120,9 +120,6 @@ def _message(view: HeapView, snapshot: Snapshot) -> Any:
         max_heap_by_size=[objects[place] for place in order],
         max_heap_to_by_size=sorted(range(len(order)), key=order.__getitem__),
         by_size_to_max_heap=order,
-        logical_buffer_spans={
-            _int32(id): {"start": start, "limit": end} for id, (start, end) in view.spans.items()
-        },
         module_name=_utf8(view.name),
         entry_computation_name=_utf8(view.entry_computation if view.compiled else view.device),
         peak_heap_mib=view.peak_bytes / MIB,
@@ -141,6 +138,10 @@ def _message(view: HeapView, snapshot: Snapshot) -> Any:
         complete=snapshot.complete if snapshot.anomalies else None,
         anomalies={_utf8(name): _int32(count) for name, count in snapshot.anomalies.items()},
     )
+    for id, (start, end) in view.spans.items():  # older protobufs take no dicts as a map's values
+        span = message.logical_buffer_spans[_int32(id)]
+        span.start, span.limit = start, end
+    return message
 
 
 def _utf8(text: str) -> str:

@@ -142,7 +142,7 @@ def _experiment_file(sessions: list[dict[str, Any]], metrics: Iterable[MetricNam
 
 def _hparam_info(name: str, values: list[Any]) -> Mapping[str, Any]:
     distinct = {repr(value): messages.as_value(value) for value in values}
-    kinds = {kind for value in distinct.values() for kind in value}
+    kinds = {value.WhichOneof("kind") for value in distinct.values()}
     info: dict[str, Any] = {"name": name, "differs": len(distinct) > 1}
     if len(kinds) > 1:  # with a domain, TensorBoard's filter would drop the values of one type
         return info | {"type": messages.HPARAM_TYPES["string_value"]}

@@ -83,7 +83,7 @@ _CLASSES = message_classes(
         "MetricName": ["string group = 1", "string tag = 2"],
     },
 )
-Event, HParamsData = _CLASSES["Event"], _CLASSES["HParamsData"]
+Event, HParamsData, Value = _CLASSES["Event"], _CLASSES["HParamsData"], _CLASSES["Value"]
 
 _EXACT = 2**53  # a double holds every integer below this
 
@@ -116,13 +116,12 @@ def flattened(hparams: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{key}", value
 
 
-def as_value(value: Any) -> dict[str, Any]:
-    """The fields of a `Value`."""
+def as_value(value: Any) -> Any:
     if isinstance(value, bool):
-        return {"bool_value": value}
+        return Value(bool_value=value)
     if isinstance(value, int | float):
-        return {"number_value": value}
-    return {"string_value": encodable(str(value))}
+        return Value(number_value=value)
+    return Value(string_value=encodable(str(value)))
 
 
 def plain_hparams(start: Any) -> dict[str, Any]:
