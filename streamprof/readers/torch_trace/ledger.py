@@ -6,7 +6,7 @@ from itertools import islice
 
 from streamprof.events import Event, TensorProduce, TensorRelease
 
-OLDER = "(older than the trace)"
+OLDER = "(older than the recording)"
 UNTRACED = "(not in the trace)"
 _SEARCHED_BLOCKS = 256
 
