@@ -107,7 +107,7 @@ def test_a_bare_word_costs_no_event(word):
         b"Segmentation fault",
         b"\0" * 300,
         b"17",
-        event(5, args=b"[" * 5000 + b"]" * 5000),
+        event(5, args=b"[" * 100_000 + b"]" * 100_000),
     ],
     ids=lambda bad: ascii(bad[:30]),
 )
