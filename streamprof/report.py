@@ -8,7 +8,7 @@ from streamprof.collector import Collector
 from streamprof.errors import InputError
 from streamprof.handlers.operators.query import Query
 from streamprof.many.inputs import names_many
-from streamprof.readers.source import STDIN, Progress, ReadOptions
+from streamprof.readers.source import STDIN, Progress, ReadOptions, as_argument
 from streamprof.readers.xla.dump import find_module_file
 from streamprof.render.report import page_html
 from streamprof.render.report.model import page_data
@@ -37,7 +37,7 @@ def is_job(location: str, options: ReadOptions) -> bool:
 
 def reopening(file: str, options: ReadOptions) -> list[str]:
     """The arguments with which another command reads the same input."""
-    arguments = ["FILE" if file == STDIN else file]
+    arguments = [as_argument(file)]
     arguments += ["--module", options.module] if options.module else []
     return arguments + ["--memory-space", str(options.memory_space)] * bool(options.memory_space)
 

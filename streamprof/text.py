@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def encodable(text: str) -> str:
+    """Spells out only what UTF-8 cannot hold: lone surrogates."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def shorten(text: str, limit: int) -> str:
     """Cuts the middle, since both ends of a path or a name tell the most."""
     if len(text) <= limit:

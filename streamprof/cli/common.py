@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from streamprof.collector import Collector
 from streamprof.errors import InputError, OutputError, StreamprofError
 from streamprof.files import dump_json, write_atomically
 from streamprof.pipeline import analyse
-from streamprof.readers.source import Progress, ReadOptions
+from streamprof.readers.source import Progress, ReadOptions, as_argument
 from streamprof.render.terminal import say, tell
 from streamprof.snapshot import Device, Snapshot
 from streamprof.text import printable
@@ -160,8 +160,12 @@ def wrote(output: Path, snapshot: Snapshot, as_json: bool) -> None:
 
 def warn_of_repairs(snapshot: Snapshot, strict: bool) -> None:
     """Every command ends with this, after it has written its result."""
-    tell(*(f"streamprof: warning: {warning}" for warning in snapshot.warnings))
-    if strict and snapshot.anomalies:
+    warn(snapshot.warnings, repaired=bool(snapshot.anomalies), strict=strict)
+
+
+def warn(warnings: Iterable[str], *, repaired: bool, strict: bool) -> None:
+    tell(*(f"streamprof: warning: {warning}" for warning in warnings))
+    if strict and repaired:
         raise StreamprofError("the input needed repairs, and --strict was given")
 
 
@@ -172,4 +176,4 @@ def protect_input(file: str, output: Path) -> None:
 
 def command_line(command: str, file: str, *flags: str) -> str:
     """A command to suggest, ready to paste."""
-    return shlex.join(["streamprof", command, "FILE" if file == "-" else file, *flags])
+    return shlex.join(["streamprof", command, as_argument(file), *flags])

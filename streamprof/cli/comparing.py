@@ -6,8 +6,7 @@ from typing import Any
 
 import typer
 
-from streamprof.errors import StreamprofError
-from streamprof.render.terminal import tell
+from streamprof.cli import common
 from streamprof.snapshot import Snapshot
 
 Inputs = Sequence[tuple[str, Snapshot]]  # each with the name that the user gave
@@ -29,6 +28,5 @@ def repairs(inputs: Inputs) -> dict[str, Any]:
 def warn_of_repairs(inputs: Inputs, cautions: Sequence[str], strict: bool) -> None:
     """As `common.warn_of_repairs`, naming the input of each."""
     warnings = [f"{file}: {warning}" for file, run in inputs for warning in run.warnings]
-    tell(*(f"streamprof: warning: {warning}" for warning in (*warnings, *cautions)))
-    if strict and any(run.anomalies for _, run in inputs):
-        raise StreamprofError("the input needed repairs, and --strict was given")
+    repaired = any(run.anomalies for _, run in inputs)
+    common.warn([*warnings, *cautions], repaired=repaired, strict=strict)

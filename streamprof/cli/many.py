@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from streamprof.analysis.tally import Tally
-from streamprof.errors import StreamprofError
+from streamprof.cli import common
 from streamprof.many.parallel import FilesDone
-from streamprof.render.terminal import tell
 
 WARNINGS_SHOWN = 20
 
@@ -57,6 +56,4 @@ def warn_of_repairs(result: Tally, strict: bool) -> None:
     shown = result.warnings[:WARNINGS_SHOWN]
     if len(result.warnings) > WARNINGS_SHOWN:
         shown.append(f"and {len(result.warnings) - WARNINGS_SHOWN:,} more, which --json lists")
-    tell(*(f"streamprof: warning: {warning}" for warning in shown))
-    if strict and result.anomalies:
-        raise StreamprofError("the input needed repairs, and --strict was given")
+    common.warn(shown, repaired=bool(result.anomalies), strict=strict)

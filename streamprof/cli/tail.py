@@ -14,6 +14,7 @@ from streamprof.errors import InputError
 from streamprof.following.log import Follower
 from streamprof.following.loop import Followed, run_tail
 from streamprof.many.inputs import names_many
+from streamprof.readers.source import as_argument
 from streamprof.render.live_view import live_view
 from streamprof.render.terminal import say, show, tell
 from streamprof.snapshot_folder import SnapshotFolder
@@ -135,7 +136,7 @@ def command(
         if serve:
             from streamprof.following.dashboard import serving
 
-            reopen = ["FILE" if file == "-" else file]
+            reopen = [as_argument(file)]
             plan.dashboard = stack.enter_context(serving(reopen, host, port, allow_host or ()))
             tell(f"streamprof: serving at {plan.dashboard.url}")
         if not is_job:

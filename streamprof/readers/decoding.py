@@ -157,7 +157,6 @@ class Decoded:
 
     def __init__(self, blocks: Blocks) -> None:
         self.anomalies: list[Anomaly] = []  # whole once the blocks are exhausted
-        self.transformed = False
         self.blocks = self._unwrap(blocks, MAX_WRAPPERS)
 
     def _unwrap(self, blocks: Blocks, wrappers: int) -> Blocks:
@@ -173,7 +172,6 @@ class Decoded:
         whole = itertools.chain([first], blocks)
         codec = _codec(first[:4]) if wrappers else None
         encoding = _text_encoding(first[:4])
-        self.transformed |= bool(codec or encoding or first.startswith(codecs.BOM_UTF8))
         if codec:
             report = self.anomalies.append
             pieces = _small_pieces(_zeros_apart(whole, report))

@@ -10,7 +10,6 @@ from typing import IO
 
 from streamprof.errors import InputError
 from streamprof.events import Anomaly
-from streamprof.files import scratch_file
 from streamprof.readers.decoding import BLOCK_BYTES, Blocks, Decoded
 
 HEAD_BYTES = 1024 * 1024
@@ -32,9 +31,8 @@ class ReadOptions:
 class Source:
     """`head` is the start of the content. Read the whole in one way, and once."""
 
-    def __init__(self, name: str, blocks: Blocks, file: IO[bytes] | None = None) -> None:
+    def __init__(self, name: str, blocks: Blocks) -> None:
         self.name = name
-        self._file = file
         self._decoded = Decoded(blocks)
         self._head_blocks: list[bytes] = []
         self.head = b""
@@ -65,21 +63,14 @@ class Source:
                 raise InputError(f"{self.name} is over this format's limit of {limit:,} bytes")
         return bytes(content)
 
-    @contextmanager
-    def seekable(self) -> Iterator[IO[bytes]]:
-        """The content as a file at position 0: the input itself if it can be, else a copy."""
-        if self._file is not None and not self._decoded.transformed:
-            self._file.seek(0)
-            yield self._file
-            return
-        with scratch_file() as copy:
-            copy.writelines(self.blocks())
-            copy.seek(0)
-            yield copy
-
 
 def display_name(path: str | os.PathLike[str]) -> str:
     return "standard input" if str(path) == STDIN else os.fsencode(path).decode(errors="replace")
+
+
+def as_argument(path: str) -> str:
+    """The input in a command that we suggest. Standard input cannot be read again."""
+    return "FILE" if path == STDIN else path
 
 
 def unreadable(name: object, error: OSError) -> InputError:
@@ -112,6 +103,6 @@ def open_source(path: str | os.PathLike[str], progress: Progress | None = None) 
                 size = Path(path).stat().st_size if Path(path).is_file() else None
             except OSError as error:
                 raise unreadable(name, error) from error
-        source = Source(name, _raw_blocks(file, name, size, progress), file if size else None)
+        source = Source(name, _raw_blocks(file, name, size, progress))
         source.fill_head()
         yield source

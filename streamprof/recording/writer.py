@@ -28,7 +28,7 @@ from streamprof.events import (
     TensorUse,
 )
 from streamprof.recording.log_file import LogFile, now
-from streamprof.text import printable
+from streamprof.text import encodable, printable
 from streamprof.version import GENERATOR, LOG_VERSION
 
 Status = Literal["success", "failure"]
@@ -198,4 +198,4 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return {printable(str(key)): _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple) and depth < _MAX_HPARAM_DEPTH:
         return [_plain(item, depth + 1) for item in value]
-    return str(value).encode(errors="backslashreplace").decode()
+    return encodable(str(value))

@@ -9,6 +9,7 @@ from streamprof.protos import message_classes
 from streamprof.render.svg import SERIES
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.heap import FOLDED_ID, Block, HeapObject, HeapView, IndefiniteAllocation
+from streamprof.text import encodable
 
 MIB = 2**20
 _INT32_MAX = 2**31 - 1
@@ -115,13 +116,13 @@ def _message(view: HeapView, snapshot: Snapshot) -> Any:
     message = result_class()(
         heap_sizes=[size / MIB for size in view.sizes],
         unpadded_heap_sizes=[size / MIB for size in view.unpadded_sizes],
-        hlo_instruction_names=map(_utf8, view.point_names),
+        hlo_instruction_names=map(encodable, view.point_names),
         max_heap=objects,
         max_heap_by_size=[objects[place] for place in order],
         max_heap_to_by_size=sorted(range(len(order)), key=order.__getitem__),
         by_size_to_max_heap=order,
-        module_name=_utf8(view.name),
-        entry_computation_name=_utf8(view.entry_computation if view.compiled else view.device),
+        module_name=encodable(view.name),
+        entry_computation_name=encodable(view.entry_computation if view.compiled else view.device),
         peak_heap_mib=view.peak_bytes / MIB,
         peak_unpadded_heap_mib=view.peak_unpadded_bytes / MIB,
         peak_heap_size_position=view.peak_position,
@@ -136,16 +137,12 @@ def _message(view: HeapView, snapshot: Snapshot) -> Any:
         buffer_blocks=[_block(block) for block in view.blocks],
         events_per_bucket=view.events_per_point if view.events_per_point > 1 else 0,
         complete=snapshot.complete if snapshot.anomalies else None,
-        anomalies={_utf8(name): _int32(count) for name, count in snapshot.anomalies.items()},
+        anomalies={encodable(name): _int32(count) for name, count in snapshot.anomalies.items()},
     )
     for id, (start, end) in view.spans.items():  # older protobufs take no dicts as a map's values
         span = message.logical_buffer_spans[_int32(id)]
         span.start, span.limit = start, end
     return message
-
-
-def _utf8(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _int32(number: int) -> int:
@@ -156,24 +153,24 @@ def _source(held: HeapObject) -> dict[str, Any] | None:
     if held.source is None:
         return None
     return {
-        "file_name": _utf8(held.source.file),
+        "file_name": encodable(held.source.file),
         "line_number": _int32(held.source.line),
-        "stack_frame": _utf8(held.source.stack),
+        "stack_frame": encodable(held.source.stack),
     }
 
 
 def _object(number: int, held: HeapObject) -> dict[str, Any]:
     return {
         "numbered": number,
-        "label": _utf8(held.label),
+        "label": encodable(held.label),
         "logical_buffer_id": _int32(held.id),
         "logical_buffer_size_mib": held.size / MIB,
         "unpadded_shape_mib": held.unpadded / MIB,
-        "instruction_name": _utf8(held.name),
-        "shape_string": _utf8(held.shape),
-        "tf_op_name": _utf8(held.op_name),
-        "group_name": _utf8(held.group),
-        "op_code": _utf8(held.opcode),
+        "instruction_name": encodable(held.name),
+        "shape_string": encodable(held.shape),
+        "tf_op_name": encodable(held.op_name),
+        "group_name": encodable(held.group),
+        "op_code": encodable(held.opcode),
         "source_info": _source(held),
     }
 

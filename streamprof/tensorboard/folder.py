@@ -22,6 +22,7 @@ from streamprof.tensorboard import messages
 from streamprof.tensorboard.logdir import LogDir, MetricName
 from streamprof.tensorboard.records import framed
 from streamprof.tensorboard.scalars import PREFIX
+from streamprof.text import encodable
 from streamprof.version import GENERATOR
 
 # It sorts first, so that TensorBoard goes on to any file that somebody adds to the top folder.
@@ -90,7 +91,7 @@ class LogFolder:
         if self._experiment or (self._experiment is None and others is None):
             logged = LogDir(self.path, files, Anomalies(), _HEAD_RECORDS).sessions()
             metrics = {name for session in logged for name in session.scalars}
-            metrics |= {MetricName("", messages.encodable(tag)) for tag in self.tags}
+            metrics |= {MetricName("", encodable(tag)) for tag in self.tags}
             hparams = [session.session.hparams for session in logged]
             write_atomically(target, _experiment_file(hparams, metrics))
             return []

@@ -16,6 +16,7 @@ from streamprof.readers.source import display_name
 from streamprof.snapshot import Session
 from streamprof.tensorboard import messages
 from streamprof.tensorboard.records import read_records
+from streamprof.text import encodable
 
 MAX_TAGS = 10_000  # in one run
 _FLOATS = {messages.FLOAT32: struct.Struct("<f"), messages.FLOAT64: struct.Struct("<d")}
@@ -59,7 +60,7 @@ class LogDir:
         self._anomalies = anomalies
         self._runs: dict[str, Run] = {}
         for path in sorted(files):
-            name = messages.encodable(path.parent.relative_to(root).as_posix())
+            name = encodable(path.parent.relative_to(root).as_posix())
             run = self._runs.setdefault(name, Run())
             try:
                 for event in islice(read_records(path, anomalies), limit):

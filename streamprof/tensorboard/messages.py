@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from streamprof.files import dump_json
 from streamprof.protos import message_classes
+from streamprof.text import encodable
 
 HPARAMS_PLUGIN, SCALARS_PLUGIN, OUR_PLUGIN = "hparams", "scalars", "streamprof"
 EXPERIMENT_TAG = "_hparams_/experiment"
@@ -97,10 +98,6 @@ class Outcome(Struct):
     oom_count: int
     complete: bool
     anomalies: dict[str, int]
-
-
-def encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def flattened(hparams: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

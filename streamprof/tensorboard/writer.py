@@ -19,6 +19,7 @@ from streamprof.tensorboard import messages
 from streamprof.tensorboard.folder import LogFolder
 from streamprof.tensorboard.records import framed
 from streamprof.tensorboard.scalars import PREFIX, StepScalars
+from streamprof.text import encodable
 from streamprof.units import SECOND
 
 _SPOOL_BYTES = 2**20
@@ -127,10 +128,10 @@ class SessionWriter:
         session, first = self._session, self.collector.live.clock.start
         hparams = dict(messages.flattened(session.hparams)) | dict(self._hparams)
         start = {
-            "hparams": {messages.encodable(k): messages.as_value(v) for k, v in hparams.items()},
-            "model_uri": messages.encodable(session.model_uri or ""),
-            "monitor_url": messages.encodable(session.monitor_url or ""),
-            "group_name": messages.encodable(session.group_name),
+            "hparams": {encodable(k): messages.as_value(v) for k, v in hparams.items()},
+            "model_uri": encodable(session.model_uri or ""),
+            "monitor_url": encodable(session.monitor_url or ""),
+            "group_name": encodable(session.group_name),
             "start_time_secs": session.start_time_secs,
         }
         place = os.urandom(8) if self._source == STDIN else os.path.realpath(self._source)
