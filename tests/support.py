@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import gzip
 import io
 import json
 import subprocess
@@ -73,6 +74,11 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def gzipped(content):
+    """The same bytes at every call: by default, gzip's header holds the time."""
+    return gzip.compress(content, mtime=0)
 
 
 def log_bytes(records):

@@ -20,7 +20,7 @@ from tests.compilers.xla_support import (
     one_buffer_module,
     random_module,
 )
-from tests.support import ROOT, check_reader, cli, cli_process, expected, sample
+from tests.support import ROOT, check_reader, cli, cli_process, expected, gzipped, sample
 
 CPU = ("control_flow", "convnet", "mlp", "no_temps", "transformer", "transformer_deep")
 TPU = ("capture_jit_f", "control_flow", "convnet", "mlp", "narrow_types", "padded_attention")
@@ -165,7 +165,7 @@ def test_the_picture_has_its_four_parts_and_keeps_names_as_text(tmp_path):
 
 
 def test_a_compressed_module_is_read_from_standard_input():
-    piped = cli_process("heap", "-", "--json", stdin=gzip.compress(CONTROL_FLOW.read_bytes()))
+    piped = cli_process("heap", "-", "--json", stdin=gzipped(CONTROL_FLOW.read_bytes()))
     assert piped.json == heap(CONTROL_FLOW)
 
 

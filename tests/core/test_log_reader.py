@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from streamprof import StreamprofError, replay
 from streamprof.readers.decoding import Decoded, zstd_module
-from tests.support import check_reader, cli, cli_process, figures, log_bytes, write_log
+from tests.support import check_reader, cli, cli_process, figures, gzipped, log_bytes, write_log
 
 RECORDS = [
     {"ev": "header", "version": 1, "name": "tiny"},
@@ -48,8 +48,8 @@ CLEAN = {
     "no last newline": LOG.rstrip(),
     "utf-16": LOG.decode().replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": LOG.decode().encode("utf-16-be"),
-    "utf-16 in gzip": gzip.compress(LOG.decode().encode("utf-16")),
-    "gzip members": gzip.compress(LOG[:99]) + gzip.compress(b"") + gzip.compress(LOG[99:]),
+    "utf-16 in gzip": gzipped(LOG.decode().encode("utf-16")),
+    "gzip members": gzipped(LOG[:99]) + gzipped(b"") + gzipped(LOG[99:]),
     "zstd frames": ZSTD.compress(LOG[:99]) + ZSTD.compress(LOG[99:]),
     "letter case": LOG.replace(b"produce", b"PRODUCE").replace(b"float32", b"Float32"),
     "floats": LOG.replace(b"4096", b"4096.0").replace(b"2048", b"2.048e3").replace(b"500", b"5e2"),
@@ -76,11 +76,11 @@ DAMAGED = {
     "a progress bar": (LOG.replace(b'{"ev": "rel', b'\r 50%|#{"ev": "rel'), {"unreadable_line": 1}),
     "zero tail": (LOG + bytes(100_000), {"zero_filled": 1}),
     "zero tail of gzip": (
-        gzip.compress(LOG) + bytes(4096),
+        gzipped(LOG) + bytes(4096),
         {"zero_filled": 1, "cut_compression": 1},
     ),
     "cut line": (LOG + b'{"ev": "produce", "t": 9', {"cut_line": 1}),
-    "cut checksum": (gzip.compress(LOG)[:-3], {"cut_compression": 1}),
+    "cut checksum": (gzipped(LOG)[:-3], {"cut_compression": 1}),
     "negative size": (LOG + b'{"ev":"produce","t":800,"id":3,"size":-1}\n', {"unreadable_line": 1}),
     "half a byte": (LOG + b'{"ev":"produce","t":800,"id":3,"size":1.5}\n', {"unreadable_line": 1}),
 }
@@ -94,7 +94,7 @@ def test_damage_is_read_past_and_marked(read, content, anomalies):
 
 
 def test_a_wrong_checksum_keeps_the_content_and_marks_it(read):
-    packed = gzip.compress(LOG)
+    packed = gzipped(LOG)
     snapshot = read(packed[:-8] + b"\1\2\3\4" + packed[-4:])
     assert_right(snapshot)
     assert snapshot.anomalies == {"damaged_compression": 1}
@@ -134,7 +134,7 @@ def test_a_log_cut_at_any_byte_gives_its_whole_lines(read):
         assert peak == 4096 * (whole >= 3) + 8192 * (whole >= 5)
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, ZSTD.compress])
+@pytest.mark.parametrize("compress", [gzipped, ZSTD.compress])
 def test_a_compressed_log_cut_at_any_byte_is_never_complete(read, compress):
     packed = compress(LOG)
     for length in range(len(packed)):
@@ -241,7 +241,7 @@ def test_a_newer_version_with_a_fraction_is_refused(read, version):
         read(b'{"ev":"header","version":%b}\n' % version + LOG)
 
 
-@pytest.mark.parametrize("content", [b"{", b'{"e', b'{"t":100,"id"', gzip.compress(LOG)[:12]])
+@pytest.mark.parametrize("content", [b"{", b'{"e', b'{"t":100,"id"', gzipped(LOG)[:12]])
 def test_a_log_that_is_cut_before_it_can_be_told_says_so(read, content):
     with pytest.raises(StreamprofError, match="cut before its first event"):
         read(content)

@@ -1,4 +1,3 @@
-import gzip
 import json
 import os
 import signal
@@ -12,7 +11,7 @@ from streamprof import Collector, replay
 from streamprof.following.log import Follower
 from streamprof.render.live_view import sparkline
 from tests.core.model import stories
-from tests.support import ROOT, STREAMPROF, cli, cli_process, log_bytes, wait_for
+from tests.support import ROOT, STREAMPROF, cli, cli_process, gzipped, log_bytes, wait_for
 
 END = log_bytes([{"ev": "session_end", "t": 99, "status": "success"}])
 
@@ -92,7 +91,7 @@ def test_it_stops_at_the_end_of_the_session(watched):
 @given(stories(), st.integers(20, 3000), st.booleans())
 def test_tail_ends_with_the_figures_of_replay(tmp_path_factory, records, size, compressed):
     watched = Watched(tmp_path_factory.mktemp("tail") / "log")
-    content = gzip.compress(log_bytes(records)) if compressed else log_bytes(records)[:-9]
+    content = gzipped(log_bytes(records)) if compressed else log_bytes(records)[:-9]
     for start in range(0, len(content), size):
         with watched.path.open("ab") as file:
             file.write(content[start : start + size])
@@ -182,7 +181,7 @@ def test_it_says_once_that_a_file_holds_no_event_yet(watched):
     watched.append(END)
 
 
-@pytest.mark.parametrize("encode", [gzip.compress, lambda text: text.decode().encode("utf-16")])
+@pytest.mark.parametrize("encode", [gzipped, lambda text: text.decode().encode("utf-16")])
 def test_a_log_may_grow_by_single_bytes_in_any_encoding(watched, encode):
     for byte in encode(produce(1, 8) + produce(2, 8) + END):
         watched.append(bytes([byte]))

@@ -1,4 +1,3 @@
-import gzip
 import os
 import shutil
 import signal
@@ -13,7 +12,7 @@ from streamprof.analysis.digest import Unreadable
 from streamprof.analysis.rank_numbers import ranks_in_names
 from streamprof.many.parallel.pool import in_pool
 from tests.many.many_logs import MIB, STEP_NS, training, write_training
-from tests.support import cli, cli_process, log_bytes, sample, write_log
+from tests.support import cli, cli_process, gzipped, log_bytes, sample, write_log
 
 
 def ranks(*arguments):
@@ -143,7 +142,7 @@ def test_an_unreadable_file_is_reported_and_the_others_count(job):
     (job / "rank5.jsonl").write_bytes(b"\x01\x02\x03")
     (job / "rank6.jsonl").touch()
     (job / "rank7.jsonl").symlink_to(job / "gone")
-    (job / "rank8.jsonl.gz").write_bytes(gzip.compress(log_bytes(training([1, 1]))[:-5]))
+    (job / "rank8.jsonl.gz").write_bytes(gzipped(log_bytes(training([1, 1]))[:-5]))
     (job / "loop").symlink_to(job)
     os.mkfifo(job / "pipe")
     outcome = cli("ranks", job, "--json")
@@ -160,7 +159,7 @@ def test_the_parts_of_a_rotated_log_are_one_rank(job, newest):
     log = write_log(job / "rank0.jsonl", records)
     whole = ranks(job) | {"notes": ["Replayed together with their rotated parts: rank0.jsonl"]}
     end = len(records) - newest
-    (job / "rank0.jsonl.2.gz").write_bytes(gzip.compress(log_bytes(records[:5])))
+    (job / "rank0.jsonl.2.gz").write_bytes(gzipped(log_bytes(records[:5])))
     write_log(job / "rank0.jsonl.1", records[5:end])
     write_log(log, records[end:])
     assert ranks(job) == whole == cli_process("ranks", job, "--jobs", 2, "--json").json

@@ -1,6 +1,5 @@
 """What a CUDA memory snapshot means."""
 
-import gzip
 import pickle
 
 import pytest
@@ -25,7 +24,7 @@ from tests.pytorch.torch_snapshots import (
     snapshot,
     write,
 )
-from tests.support import check_reader, cli, cli_process, expected, sample
+from tests.support import check_reader, cli, cli_process, expected, gzipped, sample
 
 SAMPLES = [
     "legacy_history",
@@ -112,7 +111,7 @@ def test_a_generated_snapshot_is_unchanged_through_the_log(seed, tmp_path):
 
 
 def test_a_compressed_snapshot_is_read_from_a_pipe():
-    data = gzip.compress(pickle.dumps(snapshot([entry("alloc", size=300), *free(size=300)])))
+    data = gzipped(pickle.dumps(snapshot([entry("alloc", size=300), *free(size=300)])))
     result = cli_process("replay", "-", "--json", stdin=data).json
     assert result["devices"]["cuda:0"]["peak"]["bytes"] == 300
 

@@ -1,4 +1,3 @@
-import gzip
 import json
 from unittest import mock
 
@@ -25,7 +24,7 @@ from streamprof.events.base import TimedEvent
 from streamprof.readers import spill, torch_trace
 from streamprof.readers.torch_trace import nesting, scan
 from tests.pytorch.torch_traces import annotation, memory, only, read, snapshot, span, trace_bytes
-from tests.support import check_reader, cli
+from tests.support import check_reader, cli, gzipped
 
 BASE = 1_790_857_026_000_000_000
 
@@ -109,7 +108,7 @@ def test_older_memory_is_live_from_the_start_and_its_freed_blocks_stand_alone():
 
 def test_a_story_passes_the_check_of_all_readers(tmp_path):
     path = tmp_path / "story.json.gz"
-    path.write_bytes(gzip.compress(trace_bytes(STORY, baseTimeNanoseconds=BASE)))
+    path.write_bytes(gzipped(trace_bytes(STORY, baseTimeNanoseconds=BASE)))
     assert check_reader(path, tmp_path)["devices"]["cuda:0"]["peak"]["t"] == BASE + 65_000
 
 
