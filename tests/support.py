@@ -69,11 +69,13 @@ def cli_process(*arguments, stdin=b"", **options):
     return Outcome(done.returncode, done.stdout.decode(), done.stderr.decode())
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
+def wait_for(question):
+    """The first true answer."""
+    deadline = time.monotonic() + 120
+    while not (answer := question()):
+        assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
+    return answer
 
 
 def gzipped(content):

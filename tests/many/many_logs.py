@@ -1,7 +1,5 @@
 """Small training logs whose figures follow from their arguments."""
 
-import time
-
 from tests.support import ROOT, write_log
 
 MIB = 2**20
@@ -32,12 +30,3 @@ def training(activations, *, weights=MIB, device="cuda:0", header=None, start=No
 def write_training(path, activations, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     return write_log(path, training(activations, **options))
-
-
-def eventually(question, seconds=120):
-    """The first true answer."""
-    deadline = time.monotonic() + seconds
-    while not (answer := question()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return answer

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.many.many_logs import eventually, write_training
-from tests.support import STREAMPROF, cli, cli_process
+from tests.many.many_logs import write_training
+from tests.support import STREAMPROF, cli, cli_process, wait_for
 
 LOOPBACK_ONLY = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
@@ -17,7 +17,7 @@ class Cluster:
         self._folder, self._stack = folder, stack
         contact = folder / "scheduler.json"
         self.scheduler = self._dask("scheduler", "--port", "0", "--scheduler-file", contact)
-        eventually(lambda: contact.exists() and contact.read_text().endswith("}"))
+        wait_for(lambda: contact.exists() and contact.read_text().endswith("}"))
         self.address = json.loads(contact.read_text())["address"]
 
     def start(self, *command, **options):
@@ -69,7 +69,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_result(distributed, clust
             )
             return done[victim] and client.processing()[victim]
 
-        eventually(is_midway)
+        wait_for(is_midway)
         doomed.kill()
     out, err = ranks.communicate(timeout=240)
     local = cli("ranks", job, "--jobs", 1, "--json")
@@ -81,9 +81,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_result(distributed, clust
 def test_losing_the_scheduler_is_one_line(distributed, cluster, job):
     ranks = cluster.ranks(job)
     with distributed.Client(cluster.address, set_as_default=False) as client:
-        eventually(
-            lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
-        )
+        wait_for(lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
     cluster.scheduler.kill()
     _, err = ranks.communicate(timeout=120)
     assert (ranks.returncode, err.count("\n")) == (1, 1), err

@@ -7,10 +7,10 @@ import pytest
 
 from streamprof.collector import Collector
 from streamprof.following.job import JobFollower
-from tests.many.many_logs import MIB, eventually, training, write_training
+from tests.many.many_logs import MIB, training, write_training
 from tests.many.test_ranks import peaks
 from tests.many.test_tensorboard_export import EXPERIMENT, series, sessions
-from tests.support import STREAMPROF, cli, log_bytes, write_log
+from tests.support import STREAMPROF, cli, log_bytes, wait_for, write_log
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def until_peaks(job, expected):
         job.poll()
         return {row.rank: row.peak_bytes - MIB for row in job.result().ranks} == expected
 
-    eventually(reached, 30)
+    wait_for(reached)
 
 
 def test_a_job_is_followed_until_its_last_rank_has_ended(tmp_path):
@@ -67,10 +67,10 @@ def test_a_job_is_followed_until_its_last_rank_has_ended(tmp_path):
 
     write_training(logs / "a.jsonl", [MIB], header={"rank": 0, "world_size": 2}, end="success")
     with tailing(logs, "-o", out, "--tensorboard", board) as tail:
-        eventually(lambda: shown() == {0: 2 * MIB})
+        wait_for(lambda: shown() == {0: 2 * MIB})
         late = training([MIB, 4 * MIB], header={"rank": 1, "world_size": 2}, end="failure")
         write_log(logs / "b.jsonl", late[:-3])
-        eventually(lambda: shown() == {0: 2 * MIB, 1: 2 * MIB})
+        wait_for(lambda: shown() == {0: 2 * MIB, 1: 2 * MIB})
         append(logs / "b.jsonl", late[-3:])
         result = answer(tail)
     assert result == cli("ranks", logs, "--json").json
@@ -84,7 +84,7 @@ def test_a_folder_that_is_made_later_is_followed_until_an_interrupt(tmp_path):
     with tailing(tmp_path / "logs") as tail:
         assert "waiting" in tail.stderr.readline()
         write_training(tmp_path / "logs" / "rank4.jsonl", [MIB])
-        eventually(lambda: "1 rank" in tail.stderr.readline())
+        wait_for(lambda: "1 rank" in tail.stderr.readline())
         tail.send_signal(signal.SIGINT)
         assert peaks(answer(tail)) == {4: 2 * MIB}
 
@@ -94,7 +94,7 @@ def test_steps_reach_tensorboard_while_the_log_grows(tmp_path):
     records = training([MIB, 3 * MIB], start={"hparams": {"batch": 2}}, end="success")
     write_log(log, records[:-3])
     with tailing(log, "--tensorboard", board, "--hparam", "gpu=a100") as tail:
-        eventually(lambda: series(board).get("memory/step_peak_mib") == [(0, 2)])
+        wait_for(lambda: series(board).get("memory/step_peak_mib") == [(0, 2)])
         assert sessions(board)["run-memory"]["status"] == "unknown"
         assert EXPERIMENT not in series(board)  # the training may be about to write here
         append(log, records[-3:])
@@ -109,7 +109,7 @@ def test_a_log_that_starts_afresh_is_a_new_session(tmp_path):
     log, board = tmp_path / "run.jsonl", tmp_path / "board"
     write_training(log, [MIB, MIB], start={"hparams": {"batch": 1}})
     with tailing(log, "--tensorboard", board) as tail:
-        eventually(lambda: "memory/peak_mib" in series(board))
+        wait_for(lambda: "memory/peak_mib" in series(board))
         write_training(log, [2 * MIB], start={"hparams": {"batch": 2}}, end="success")
         answer(tail)
     found = [(run["hparams"]["batch"], run["peak_bytes"]) for run in sessions(board).values()]
@@ -120,7 +120,7 @@ def test_program_output_beside_the_logs_does_not_keep_the_job_open(tmp_path, fol
     write_training(tmp_path / "rank0.jsonl", [1], end="success")
     (tmp_path / "stdout.txt").write_text("epoch 1\n")
     job = follow(tmp_path)
-    eventually(lambda: job.poll() is None or job.ended, 30)
+    wait_for(lambda: job.poll() is None or job.ended)
     assert [file.file for file in job.result().unreadable] == ["stdout.txt"]
 
 
@@ -139,7 +139,7 @@ def test_a_rotated_log_stays_one_rank(tmp_path, follow):
 def test_a_file_that_was_unreadable_is_tried_again_when_it_changes(tmp_path, follow):
     log = write_log(tmp_path / "rank0.jsonl", [{"ev": "header", "version": 99}])
     job = follow(tmp_path / "rank*")
-    eventually(lambda: job.poll() is None or job.result().unreadable, 30)
+    wait_for(lambda: job.poll() is None or job.result().unreadable)
     write_training(log, [5])
     until_peaks(job, {0: 5})
     assert job.result().unreadable == []

@@ -10,8 +10,8 @@ import pytest
 
 from streamprof.handlers.anomalies import Anomalies
 from streamprof.tensorboard.records import masked_checksum, read_records
-from tests.many.many_logs import MIB, SAMPLE_FOLDERS, eventually, training, write_training
-from tests.support import cli, cli_process, log_bytes, write_log
+from tests.many.many_logs import MIB, SAMPLE_FOLDERS, training, write_training
+from tests.support import cli, cli_process, log_bytes, wait_for, write_log
 
 EVERY_SESSION = {
     "startIndex": 0,
@@ -63,7 +63,7 @@ def real_tensorboard(folder, fast):
             return json.load(response)
 
     try:
-        url = eventually(address)[0]
+        url = wait_for(address)[0]
         yield ask
     finally:
         server.terminate()
@@ -78,7 +78,7 @@ def listed(ask, is_loaded):
         runs = {run["name"]: run for group in groups.values() for run in group["sessions"]}
         return is_loaded(runs) and (groups, runs)
 
-    return eventually(look)
+    return wait_for(look)
 
 
 def metrics(session):

@@ -1,5 +1,6 @@
 """Small models, and a plain reading of a recorded log, for the recorder's tests."""
 
+import importlib
 import json
 from functools import cached_property
 
@@ -10,6 +11,8 @@ from tests.support import cli
 torch = pytest.importorskip("torch")
 nn = torch.nn
 torch.set_num_threads(1)  # threads that spin for each other crawl on a busy machine
+# Or the first optimizer imports it, which leaves its caller's tensors in a reference cycle.
+importlib.import_module("torch._dynamo")
 
 
 class Transformer(nn.Module):

@@ -2,14 +2,13 @@
 
 import json
 import sys
-import time
 
 import pytest
 
 from streamprof.errors import OutputError
 from streamprof.recording import record, scope, step
 from tests.recording.recorded import Log, Transformer, convnet, nn, torch, train
-from tests.support import cli
+from tests.support import cli, wait_for
 
 
 @pytest.fixture
@@ -317,10 +316,7 @@ def test_a_gpu_reports_its_capacity_and_each_change_of_reserved_bytes(monkeypatc
 def test_a_release_reaches_the_log_while_the_program_pauses(path):
     with record(path):
         torch.ones(1000)
-        deadline = time.monotonic() + 30
-        while '"release"' not in path.read_text().splitlines()[-1]:
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        wait_for(lambda: '"release"' in path.read_text().splitlines()[-1])
 
 
 def test_an_existing_log_is_kept_without_force(path):

@@ -6,14 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 
 from streamprof.recording.ranks import Rank, log_path
 from streamprof.recording.steps import parse_window
 from tests.recording.recorded import Log
-from tests.support import ROOT, STREAMPROF, cli, cli_process
+from tests.support import ROOT, STREAMPROF, cli, cli_process, wait_for
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals, fork or a terminal")
 
@@ -46,13 +45,6 @@ def python(*arguments):
 def without_our_lines(text):
     lines = text.splitlines(keepends=True)
     return "".join(line for line in lines if not line.startswith(("streamprof:", "Next:")))
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 SELF_PORTRAIT = """
