@@ -273,6 +273,21 @@ def test_pools_are_kept_apart_and_use_the_true_block_sizes(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("also_skipped", ["", "free_requested", "free_completed"])
+def test_a_trace_without_its_allocations_gives_the_final_state_and_says_so(also_skipped, tmp_path):
+    trace = [*free(0, 700), *free(512, 900), *free(0, 800)]
+    trace = [each for each in trace if each["action"] != also_skipped]
+    result = replayed(tmp_path, snapshot(trace, [segment([(4096, 50)])]))
+    assert result.devices["cuda:0"].peak.bytes == 50
+    assert (result.anomalies, result.complete) == ({"missing_allocations": 1}, False)
+
+
+def test_a_ring_that_holds_only_frees_is_whole(tmp_path):
+    trace = [*free(0, 700), *free(1024, 900)]
+    result = replayed(tmp_path, snapshot(trace, [segment([(4096, 50)])]))
+    assert (result.devices["cuda:0"].peak.bytes, result.anomalies) == (1650, {})
+
+
 def test_a_failed_request_keeps_the_state_before_the_unwinding(tmp_path):
     failed = {"action": "oom", "size": 9 * MIB, "device_free": 55, "stream": 0, "frames": [frame()]}
     result = replayed(tmp_path, snapshot([entry("alloc", 0, 700), failed, *free(0, 700)]))

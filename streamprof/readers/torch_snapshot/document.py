@@ -25,6 +25,11 @@ _ANOMALIES = {
     "truncated": ("the file is cut off; what it still holds was read", True),
     "trailing_data": ("bytes follow the end of the pickle, and were not read", True),
     "missing_segments": ("the file lists no segments, so untouched older blocks are missing", True),
+    "missing_allocations": (
+        "a trace frees blocks but allocates none, so only the final state counts; "
+        'record without "alloc" in skip_actions',
+        True,
+    ),
     "bad_segment": ("a segment or block lacked an address, size or state, and was skipped", True),
     "bad_entry": ("a trace entry lacked its action, address or size, and was skipped", True),
     "bad_annotation": ("an annotation lacked its name, stage or time, and was skipped", False),

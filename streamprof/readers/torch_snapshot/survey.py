@@ -87,6 +87,8 @@ class Survey:
         self._untouched_segments = AddressRanges(self.record.segments)
         self._used_segments: set[int] = set()
 
+        self.lacks_allocations = self._lacks_allocations()
+        document.count("missing_allocations", self.lacks_allocations)
         self._completion_frees = self._lacks_requests()
         for table, table_kinds in self.tables():
             self._count(table, table_kinds)
@@ -101,7 +103,9 @@ class Survey:
 
     def tables(self) -> Iterator[tuple[Table, Kinds]]:
         for table, kinds in self._stated_tables():
-            if self._completion_frees:
+            if self.lacks_allocations:  # or every freed block would count from the start
+                kinds[kinds <= Kind.FREE_COMPLETED] = Kind.SNAPSHOT
+            elif self._completion_frees:
                 kinds[kinds == Kind.FREE_COMPLETED] = Kind.FREE
             yield table, kinds
 
@@ -112,6 +116,21 @@ class Survey:
             sizeless = ~frees & ((table["size"] < 0) | (table["size"] > MAX_SIZE))
             kinds[(kinds < Kind.OOM) & (sizeless | (table["addr"] == MISSING))] = Kind.BAD
             yield table, kinds
+
+    def _lacks_allocations(self) -> bool:
+        """Whether `skip_actions` left them out: there is none, yet an address was used again."""
+        final = {address for address, block in self.record.blocks.items() if not block.pending}
+        seen = {Kind.FREE: final, Kind.FREE_REQUESTED: set(final), Kind.FREE_COMPLETED: set()}
+        reused = False
+        for table, kinds in self._stated_tables():
+            if (kinds == Kind.ALLOC).any():
+                return False
+            for kind, earlier in () if reused else seen.items():
+                addresses = table["addr"][kinds == kind].view(np.uint64).tolist()
+                expected = len(earlier) + len(addresses)
+                earlier.update(addresses)
+                reused |= len(earlier) < expected
+        return reused
 
     def _lacks_requests(self) -> bool:
         """Whether `skip_actions` left requests out, so that a completion is the whole free."""

@@ -95,7 +95,7 @@ def _notes(document: Document, surveys: list[Survey], has_times: bool) -> Iterat
             if survey.wrapped
             else "Recording began mid-run, or its ring of entries wrapped"
         )
-        if older or survey.wrapped:
+        if (older or survey.wrapped) and not survey.lacks_allocations:
             yield (
                 f"{cause}: on {survey.name}, {format_size(sum(older))} in "
                 f"{plural(len(older), 'block')} is older than the trace, and counts from its start."
