@@ -11,6 +11,7 @@ from streamprof.events import Event
 from streamprof.handlers.heap import HeapWatcher
 from streamprof.pipeline import MAX_SNAPSHOT_BYTES, feed_all, named
 from streamprof.readers import (
+    MXNET_PLAN,
     SAVED_SNAPSHOT,
     AnyPath,
     Batches,
@@ -84,7 +85,7 @@ def analyse_views(
 def _open(
     source: Source, found: Format, options: ReadOptions, prefer_module: bool, with_plans: bool
 ) -> _Opened:
-    if found.name == "mxnet-plan" and with_plans:
+    if found is MXNET_PLAN and with_plans:
         plans, anomalies = mxnet.read_plans(source)
         events = mxnet.plan_events(mxnet.in_full(plans), options.module, source.name)
         return _Opened(iter([[*source.anomalies, *anomalies, *events]]), plans=plans)

@@ -8,12 +8,13 @@ import importlib
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from streamprof.errors import InputError
 from streamprof.events import Anomaly, Event
+from streamprof.files import scratch_file
 from streamprof.readers import log
 from streamprof.readers.source import HEAD_BYTES, Progress, ReadOptions, Source, open_source
 
@@ -27,6 +28,7 @@ class Format(NamedTuple):
 
 
 LOG = Format("log", "log")
+MXNET_PLAN = Format("mxnet-plan", "mxnet.plan")
 SAVED_SNAPSHOT = Format("snapshot", "")
 
 # In the order of trial: the surest signs first.
@@ -39,12 +41,14 @@ FOREIGN_FORMATS = (
     Format("pytorch-trace", "torch_trace"),
     Format("xla-capture", "xla.capture"),
     Format("xla-module", "xla.module"),
-    Format("mxnet-plan", "mxnet.plan"),
+    MXNET_PLAN,
 )
 
 _SNAPSHOT_KEYS = (rb'"version"\s*:\s*\d', rb'"anomalies"\s*:\s*\{')
 _CUT_OBJECT = re.compile(rb'\{\s*("[^}]{0,200})?')
 _LONGEST_PREAMBLE = 1_000_000  # lines of program output before a log's first event
+_LONGEST_SEARCH = 256 * 2**20  # bytes of program output before a line of MXNet's
+_LONGEST_SIGN = 4096
 
 
 def _foreign(source: Source) -> InputError:
@@ -92,8 +96,26 @@ def open_input(
         from streamprof.readers.xla.dump import find_module_file
 
         path = find_module_file(Path(path), options)
-    with open_source(path, progress) as source:
-        yield source, detect(source)
+    with ExitStack() as stack:
+        source = stack.enter_context(open_source(path, progress))
+        found = detect(source)
+        if found is LOG and not log.recognise_among_text(source.head):
+            found = _after_program_output(source, stack.enter_context(scratch_file()))
+        yield source, found
+
+
+def _after_program_output(source: Source, scratch: IO[bytes]) -> Format:
+    """Two formats come mixed into a program's output. The first sign of one decides."""
+    from streamprof.readers.mxnet import plan
+
+    text = source.head
+    for block in source.look_ahead(scratch, _LONGEST_SEARCH):
+        text = text[-_LONGEST_SIGN:] + block
+        if log.recognise_among_text(text):
+            break
+        if plan.recognise(text):
+            return MXNET_PLAN
+    return LOG
 
 
 def read_events(

@@ -35,6 +35,7 @@ class Source:
         self.name = name
         self._decoded = Decoded(blocks)
         self._head_blocks: list[bytes] = []
+        self._read_ahead: IO[bytes] | None = None
         self.head = b""
 
     def fill_head(self) -> None:
@@ -42,6 +43,13 @@ class Source:
         while len(self.head) < HEAD_BYTES and (block := next(self._decoded.blocks, b"")):
             self._head_blocks.append(block)
             self.head += block
+
+    def look_ahead(self, scratch: IO[bytes], limit: int) -> Blocks:
+        """Up to `limit` bytes beyond the head. They wait in `scratch` for `blocks`."""
+        self._read_ahead = scratch
+        while scratch.tell() < limit and (block := next(self._decoded.blocks, b"")):
+            scratch.write(block)
+            yield block
 
     @property
     def anomalies(self) -> list[Anomaly]:
@@ -52,6 +60,9 @@ class Source:
         """The content from its first byte."""
         while self._head_blocks:
             yield self._head_blocks.pop(0)
+        if scratch := self._read_ahead:
+            scratch.seek(0)
+            yield from iter(lambda: scratch.read(BLOCK_BYTES), b"")
         yield from self._decoded.blocks
 
     def read_all(self, limit: int) -> bytes:

@@ -128,6 +128,14 @@ def test_a_plan_is_found_however_its_lines_are_dressed(text, tmp_path):
     assert ([plan["total_mb"] for plan in result["plans"]], result["anomalies"]) == ([4], {})
 
 
+@pytest.mark.parametrize("prefix", ["", PREFIX])
+def test_replay_finds_a_plan_after_megabytes_of_program_output(prefix, tmp_path):
+    (tmp_path / "log").write_text("epoch 1\n" * 400_000 + logged(HALF_PLAN, prefix))
+    device = cli("replay", tmp_path / "log", "--json", "--strict").json["devices"]["plan"]
+    # At node 4: the variable, group 0, and entries 3 and 4 at two bytes an element.
+    assert device["peak"]["bytes"] == 2 * 2048 * KB + (3 + 512) * 2
+
+
 def test_the_interleaved_lines_of_tagged_processes_are_kept_apart(tmp_path):
     ranks = [logged(HALF_PLAN, f"[1,{rank}]<stderr>:{PREFIX}").splitlines() for rank in (0, 1)]
     result = plan_of(
