@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import orjson
 from streamprof.errors import OutputError
 
 STDOUT = "standard output"
+_OUR_SIGN = re.compile(rb'\A\{(?:"version":\d+,)?"generator":"streamprof |<!-- streamprof ')
 
 
 def dump_json(document: Any) -> bytes:
@@ -23,6 +25,15 @@ def dump_json(document: Any) -> bytes:
         return orjson.dumps(document, msgspec.to_builtins, orjson.OPT_SERIALIZE_NUMPY)
     except orjson.JSONEncodeError:  # an id beyond 64 bits, or a key that is no string
         return msgspec.json.encode(document, enc_hook=lambda array: array.tolist())
+
+
+def is_our_result(path: Path) -> bool:
+    """A JSON or SVG result of ours. Goes by content, since anybody can use our names."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(_OUR_SIGN.search(file.read(200)))
+    return False
 
 
 @contextmanager

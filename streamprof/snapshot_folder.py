@@ -4,23 +4,16 @@ import re
 from pathlib import Path
 
 from streamprof.errors import OutputError
-from streamprof.files import dump_json, write_atomically, writing
+from streamprof.files import dump_json, is_our_result, write_atomically, writing
 from streamprof.render.flow_svg import snapshot_svg
-from streamprof.render.svg import MARKER
 from streamprof.snapshot import Snapshot
 
 _NUMBERED = re.compile(r"snapshot-(\d{6,})\.(?:json|svg)")
-_OUR_JSON = re.compile(rb'\{(?:"version":\d+,)?"generator":"streamprof ')
 _SUFFIXES = (".svg", ".json")  # whoever sees a new JSON file finds its picture there already
 
 
 def _is_ours(path: Path) -> bool:
-    """Goes by content, since anybody can use our names."""
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        head = file.read(200)
-    return bool(_OUR_JSON.match(head)) or MARKER.encode() in head
+    return not path.is_symlink() and is_our_result(path)
 
 
 def _is_foreign(path: Path) -> bool:

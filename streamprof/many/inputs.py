@@ -4,16 +4,15 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from streamprof.errors import InputError
+from streamprof.files import is_our_result
 from streamprof.readers import AnyPath
 from streamprof.readers.source import STDIN, display_name, unreadable
 
 _RESULT_NAME = re.compile(r"(?:latest|snapshot-\d{6,})\.json|.*\.svg")
-_RESULT_SIGN = re.compile(rb'(?:"generator":"|<!-- )streamprof ')
 _ROTATED = re.compile(r"(.+\.\w+)[.-](?:\d[\d_-]*|old)(?:\.gz|\.zst)?")  # as logrotate names them
 _SUFFIXES = re.compile(r"(?<=[^/])(?:\.[a-z]+)+$")
 
@@ -84,14 +83,6 @@ def files_below(folder: Path) -> Iterator[Path]:
         yield from (path for path in paths if path.is_file() or not path.exists())
 
 
-def _is_our_result(path: Path) -> bool:
-    if not _RESULT_NAME.fullmatch(path.name) or not path.is_file():
-        return False
-    with suppress(OSError), path.open("rb") as file:
-        return bool(_RESULT_SIGN.search(file.read(200)))
-    return False
-
-
 def _matches(location: AnyPath) -> list[Path]:
     if str(location) == STDIN:
         raise InputError("standard input is one trace; give a folder, a glob or files")
@@ -117,7 +108,7 @@ def find_inputs(locations: Sequence[AnyPath], *, saved_results: bool = True) -> 
     root = Path(os.path.commonpath([path if path in folders else path.parent for path in named]))
     found = {file for folder in folders for file in files_below(folder)}
     found |= set(named) - folders
-    results = set(filter(_is_our_result, found))
+    results = {path for path in found if _RESULT_NAME.fullmatch(path.name) and is_our_result(path)}
     files = found - results
     if saved_results and not files:
         files = {path for path in results if path.name == "latest.json"}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from streamprof.analysis.ranks import Rank, Ranks
+from streamprof.render.summary import INCOMPLETE
 from streamprof.render.terminal import table
 from streamprof.snapshot.holdings import ATTRIBUTIONS
 from streamprof.text import shorten
@@ -147,7 +148,7 @@ def ranks_text(result: Ranks, rows: int | None = ROWS) -> list[RenderableType]:
     skipped = f", {plural(len(result.unreadable), 'file')} skipped" if result.unreadable else ""
     remarks = [f"Note: {note}" for note in result.notes]
     if not result.complete:
-        remarks.insert(0, "INCOMPLETE: part of the input was lost, so the figures may be too low.")
+        remarks.insert(0, INCOMPLETE)
     parts: list[RenderableType] = [f"{plural(len(result.ranks), 'rank')}{skipped}{measure}"]
     for section in (ranks_table(result, rows), headlines(result), excess_lines(result), remarks):
         parts += ["", *section] if section else []

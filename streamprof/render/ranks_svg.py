@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from streamprof.analysis.ranks import Rank, Ranks
 from streamprof.render import svg
 from streamprof.render.ranks import headlines, moment
+from streamprof.render.summary import INCOMPLETE
 from streamprof.text import shorten
 from streamprof.units import format_size, plural
 
@@ -73,7 +74,7 @@ class _Picture:
     def heading(self, title: str) -> None:
         result = self.result
         self.parts.append(svg.text(20, self.y, title, size=16, bold=True))
-        cautions = ["INCOMPLETE: part of the input was lost."] * (not result.complete)
+        cautions = [INCOMPLETE] * (not result.complete)
         if result.anomalies:
             counts = (f"{name} ({count:,})" for name, count in result.anomalies.items())
             cautions.append(f"Repaired: {', '.join(counts)}")

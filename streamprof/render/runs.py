@@ -9,6 +9,7 @@ from streamprof.analysis.fit import Fit
 from streamprof.analysis.runs import Run, Runs, is_number
 from streamprof.render.csv import csv_text
 from streamprof.render.ranks import status
+from streamprof.render.summary import INCOMPLETE
 from streamprof.render.terminal import table
 from streamprof.tensorboard.scalars import PREFIX
 from streamprof.text import shorten
@@ -148,7 +149,7 @@ def runs_text(result: Runs) -> list[RenderableType]:
         remarks.append(f"--csv and --json have {plural(hidden, 'more column')}.")
     notes = [f"Note: {note}" for note in result.notes]
     if not result.complete:
-        notes.insert(0, "INCOMPLETE: part of the input was lost or skipped.")
+        notes.insert(0, INCOMPLETE)
     for section in (remarks, *map(fit_lines, result.fits), notes):
         parts += ["", *section] if section else []
     return parts

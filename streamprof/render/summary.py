@@ -6,6 +6,7 @@ from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings
 from streamprof.text import shorten
 from streamprof.units import format_size, format_time, plural
 
+INCOMPLETE = "INCOMPLETE: part of the input was lost, so the figures may be too low."
 HOLDERS = 5
 _LABEL_WIDTH = 84
 
@@ -92,7 +93,7 @@ def caveats(snapshot: Snapshot) -> list[str]:
     """What was repaired, for any output to show."""
     lines = [f"Repaired: {warning}" for warning in snapshot.warnings]
     if not snapshot.complete:
-        lines.insert(0, "INCOMPLETE: part of the input was lost, so the figures may be too low.")
+        lines.insert(0, INCOMPLETE)
     return lines
 
 

@@ -10,7 +10,6 @@ from streamprof.text import printable
 from streamprof.units import format_size, time_unit
 from streamprof.version import GENERATOR
 
-MARKER = "<!-- streamprof "
 TAG_NAMESPACE = "https://megengine.org.cn"
 
 INK, MUTED, RULE, PANEL = "#1c2330", "#5d6879", "#dde2ea", "#f8f9fb"
