@@ -14,7 +14,7 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 os.execv(sys.argv[2], sys.argv[2:])
 """
 
-# Two processes that share nothing: the most that a second core can give here.
+# Two processes that share nothing: what a second core is worth on this machine.
 CONTROL = """
 import orjson, os, sys
 child = os.fork()

@@ -7,6 +7,7 @@ from msgspec import Meta
 from streamprof.events.base import Address, Size, TimedEvent
 
 MAX_DIMENSIONS = 64
+OLDER = "(older than the recording)"  # what readers call such memory, for want of a name
 
 Shape = Annotated[tuple[Size, ...], Meta(max_length=MAX_DIMENSIONS)]
 Strides = Annotated[tuple[int, ...], Meta(max_length=MAX_DIMENSIONS)]

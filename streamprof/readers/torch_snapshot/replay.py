@@ -17,6 +17,7 @@ from streamprof.events import (
     TensorProduce,
     TensorRelease,
 )
+from streamprof.events.tensors import OLDER
 from streamprof.frames import allocation_name
 from streamprof.ranges import Range
 from streamprof.readers.torch_snapshot.annotations import Mark, entry_mark
@@ -24,7 +25,6 @@ from streamprof.readers.torch_snapshot.document import Block, Document, PoolKey
 from streamprof.readers.torch_snapshot.rows import MISSING, Table
 from streamprof.readers.torch_snapshot.survey import Kind, Kinds, Survey, timed, unsigned
 
-OLDER_BLOCK = "(older than the recording)"
 _ALLOC, _FREE = int(Kind.ALLOC), int(Kind.FREE)
 
 
@@ -118,7 +118,7 @@ class DeviceReplay:
             block.size,
             address,
             self._survey.name,
-            name or (OLDER_BLOCK if older else None),
+            name or (OLDER if older else None),
             stack=stack,
             stream=block.stream or None,
             preexisting=older,

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 from itertools import islice
 
 from streamprof.events import Event, TensorProduce, TensorRelease
+from streamprof.events.tensors import OLDER
 
-OLDER = "(older than the recording)"
 UNTRACED = "(not in the trace)"
 _SEARCHED_BLOCKS = 256
 
