@@ -7,7 +7,7 @@ import json
 
 from harness import SHARED, STREAMPROF, Benchmark, Run, in_turn, python, run
 
-from streamprof.readers.source import open_source
+from streamprof.readers.io.source import open_source
 from streamprof.readers.torch_snapshot.document import open_document
 
 SAMPLE = "pytorch/snap_train_step.pickle"

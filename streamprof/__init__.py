@@ -3,12 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from streamprof.version import __version__
+from streamprof.base.version import __version__
 
 if TYPE_CHECKING:
-    from streamprof.analysis.operators import ops
-    from streamprof.collector import Collector
-    from streamprof.errors import StreamprofError
+    from streamprof.api import Collector, Snapshot, ops, replay
+    from streamprof.base.errors import StreamprofError
     from streamprof.events import (
         Scope,
         ScopeFinish,
@@ -19,15 +18,16 @@ if TYPE_CHECKING:
         TensorProduce,
         TensorRelease,
     )
-    from streamprof.handlers.base import Handler
-    from streamprof.pipeline import replay
+    from streamprof.ledger.handler import Handler
+    from streamprof.ledger.lifetimes import Lifetime, Lifetimes
     from streamprof.recording import LogWriter, record, scope, step
-    from streamprof.snapshot import Snapshot
     from streamprof.snapshot.operators import OperatorTable
 
 __all__ = [
     "Collector",
     "Handler",
+    "Lifetime",
+    "Lifetimes",
     "LogWriter",
     "OperatorTable",
     "Scope",
@@ -50,13 +50,11 @@ __all__ = [
 
 # Imported on first use: a program that only writes a log should not pay for NumPy.
 _HOMES = {
-    "Collector": "collector",
-    "Handler": "handlers.base",
-    "Snapshot": "snapshot",
-    "StreamprofError": "errors",
+    "Handler": "ledger.handler",
+    "StreamprofError": "base.errors",
     "OperatorTable": "snapshot.operators",
-    "ops": "analysis.operators",
-    "replay": "pipeline",
+    **dict.fromkeys(("Collector", "Snapshot", "ops", "replay"), "api"),
+    **dict.fromkeys(("Lifetime", "Lifetimes"), "ledger.lifetimes"),
     **dict.fromkeys(("LogWriter", "record", "scope", "step"), "recording"),
 }
 

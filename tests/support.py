@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
+from streamprof import Collector
 from streamprof.cli import main
-from streamprof.collector import Collector
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"

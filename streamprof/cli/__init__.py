@@ -11,9 +11,9 @@ from typing import Annotated
 
 import typer
 
-from streamprof.errors import StreamprofError
-from streamprof.render.terminal import say, tell
-from streamprof.version import GENERATOR
+from streamprof.base.errors import StreamprofError
+from streamprof.base.version import GENERATOR
+from streamprof.render.text.terminal import say, tell
 
 COMMANDS = (
     "run",

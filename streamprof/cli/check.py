@@ -3,7 +3,10 @@ from typing import Annotated
 
 import typer
 
-from streamprof.analysis.budget import (
+from streamprof.base.errors import InputError
+from streamprof.base.units import format_size, plural
+from streamprof.cli import common, comparing
+from streamprof.compare.budget import (
     Breach,
     Budget,
     Tolerance,
@@ -11,14 +14,11 @@ from streamprof.analysis.budget import (
     parse_tolerance,
     why_unfit,
 )
-from streamprof.analysis.causes.leaks import LEAK_TOPIC
-from streamprof.analysis.diff import unlike_measures
-from streamprof.cli import common, comparing
-from streamprof.errors import InputError
-from streamprof.readers.source import ReadOptions
-from streamprof.render.terminal import say
+from streamprof.compare.diff import unlike_measures
+from streamprof.findings.leaks.handler import LEAK_TOPIC
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.text.terminal import say
 from streamprof.snapshot import Snapshot
-from streamprof.units import format_size, plural
 
 
 def command(

@@ -9,15 +9,17 @@ from typing import Annotated, Any
 
 import typer
 
-from streamprof.collector import Collector
-from streamprof.errors import InputError, OutputError, StreamprofError
-from streamprof.files import dump_json, write_atomically
-from streamprof.pipeline import analyse
-from streamprof.readers.source import Progress, ReadOptions, as_argument
-from streamprof.render.terminal import say, tell
+from streamprof.base.errors import InputError, OutputError, StreamprofError
+from streamprof.base.files import dump_json, write_atomically
+from streamprof.base.paths import as_argument
+from streamprof.base.text import printable
+from streamprof.base.units import parse_size, parse_time
+from streamprof.ledger.collector import Collector
+from streamprof.pipeline.driver import analyse
+from streamprof.pipeline.questions import new_collector
+from streamprof.readers.io.source import Progress, ReadOptions
+from streamprof.render.text.terminal import say, tell
 from streamprof.snapshot import Device, Snapshot
-from streamprof.text import printable
-from streamprof.units import parse_size, parse_time
 
 OVER_BUDGET = 3
 
@@ -107,7 +109,7 @@ def progress_bar(name: str) -> Iterator[Progress | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    from streamprof.render.progress import reading_bar
+    from streamprof.render.text.progress import reading_bar
 
     with reading_bar(name) as progress:
         yield progress
@@ -125,7 +127,7 @@ def load(
     with progress_bar(file) as progress:
         return analyse(
             file,
-            collector or Collector(),
+            collector or new_collector(),
             options,
             until=until,
             progress=progress,

@@ -1,9 +1,9 @@
-from streamprof.analysis.diagnosis import with_capacity
 from streamprof.cli import common
-from streamprof.collector import Collector
-from streamprof.readers.source import ReadOptions
-from streamprof.render.findings import diagnosis_lines
-from streamprof.render.terminal import say
+from streamprof.findings.diagnosis import with_capacity
+from streamprof.pipeline.questions import new_collector
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.text.findings import diagnosis_lines
+from streamprof.render.text.terminal import say
 
 
 def command(
@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Say why memory ran out or grows, and what to change."""
     options = ReadOptions(module=module, memory_space=memory_space)
-    collector = Collector(capacity=capacity)
+    collector = new_collector(capacity=capacity)
     snapshot = common.load(file, collector, options, until=until, accept_saved=until is None)
     if capacity and not collector.live.clock.started:  # a saved snapshot
         with_capacity(snapshot, capacity)

@@ -2,11 +2,11 @@ from typing import Annotated
 
 import typer
 
-from streamprof.analysis.diff import diff_peaks, unlike_measures
 from streamprof.cli import common, comparing
-from streamprof.readers.source import ReadOptions
-from streamprof.render.diff import diff_lines
-from streamprof.render.terminal import say
+from streamprof.compare.diff import diff_peaks, unlike_measures
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.text.diff import diff_lines
+from streamprof.render.text.terminal import say
 
 
 def command(

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from streamprof.base.units import plural
 from streamprof.cli import common
-from streamprof.readers.source import ReadOptions
-from streamprof.render.terminal import say
-from streamprof.units import plural
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.text.terminal import say
 
 Experiment = Annotated[
     bool | None,
@@ -84,7 +84,7 @@ def _to_tensorboard(
     as_json: bool,
     strict: bool,
 ) -> None:
-    from streamprof.cli import many
+    from streamprof.cli import folders as many
     from streamprof.export.tensorboard import export_tensorboard
 
     if str(output) == "-":

@@ -6,15 +6,17 @@ from typing import Annotated
 
 import typer
 
+from streamprof.base.errors import InputError
+from streamprof.base.files import atomic_output, scratch_file
 from streamprof.cli import common
-from streamprof.collector import Collector
-from streamprof.errors import InputError
-from streamprof.files import atomic_output, scratch_file
 from streamprof.handlers.all_chunks import AllChunks
-from streamprof.readers.source import ReadOptions
-from streamprof.render.axes import Band
-from streamprof.render.flow_json import flow_json_parts
-from streamprof.render.flow_svg import Picture, picture_parts
+from streamprof.handlers.chunks import ChunkFeed
+from streamprof.handlers.timeline import TimelineHandler
+from streamprof.pipeline.questions import figures, new_collector
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.data.flow_json import flow_json_parts
+from streamprof.render.svg.axes import Band
+from streamprof.render.svg.flow import Picture, picture_parts
 from streamprof.snapshot import Snapshot
 
 
@@ -58,11 +60,13 @@ def command(
         output = Path("-")
     if output:
         common.protect_input(file, output)
-    collector = Collector()
+    collector = new_collector(figures())
     with scratch_file() as spool:
-        chunks = AllChunks(collector.live, collector.chunks, collector.session, spool, since)
+        chunks = AllChunks(
+            collector.live, collector.need(ChunkFeed), collector.session, spool, since
+        )
         collector.add(chunks)
-        collector.timeline.start = lambda: chunks.first
+        collector.need(TimelineHandler).start = lambda: chunks.first
         options = ReadOptions(module=module, memory_space=memory_space)
         snapshot = common.load(file, collector, options, until=until)
         if chunks.first > snapshot.t:

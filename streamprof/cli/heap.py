@@ -6,20 +6,20 @@ from typing import Annotated
 
 import typer
 
+from streamprof.base.errors import InputError
+from streamprof.base.files import dump_json, write_atomically
+from streamprof.base.units import format_size
 from streamprof.cli import common
-from streamprof.collector import Collector
-from streamprof.errors import InputError
-from streamprof.files import dump_json, write_atomically
-from streamprof.readers.source import ReadOptions
-from streamprof.render.heap_proto import heap_binary, heap_document
-from streamprof.render.heap_svg import heap_svg
-from streamprof.render.heap_text import heap_parts
-from streamprof.render.summary import caveats
-from streamprof.render.terminal import say, show, table, tell
+from streamprof.pipeline.compiled import Views, analyse_views, list_modules
+from streamprof.pipeline.questions import figures, new_collector
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.data.heap_proto import heap_binary, heap_document
+from streamprof.render.svg.heap import heap_svg
+from streamprof.render.text.heap import heap_parts
+from streamprof.render.text.summary import caveats
+from streamprof.render.text.terminal import say, show, table, tell
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.heap import HeapView
-from streamprof.units import format_size
-from streamprof.views import Views, analyse_views, list_modules
 
 _BINARY_SUFFIXES = (".pb", ".binpb", ".bin")
 _WIDE_TERMINAL = 220
@@ -70,7 +70,7 @@ def command(
     with common.progress_bar(file) as progress:
         views = analyse_views(
             file,
-            Collector(),
+            new_collector(figures()),
             options,
             progress=progress,
             prefer_module=not device,

@@ -8,17 +8,17 @@ from typing import Annotated, Any
 
 import typer
 
-from streamprof.analysis.operators import watch_operators
+from streamprof.base.units import SECOND, format_size, parse_time
 from streamprof.cli import common
-from streamprof.collector import Collector
 from streamprof.handlers.operators.query import GROUPINGS, REDUCTIONS, Query, parse_order
-from streamprof.readers.source import ReadOptions
-from streamprof.render import operators as render
-from streamprof.render.summary import caveats
-from streamprof.render.terminal import say, show, tell
+from streamprof.pipeline.operators import watch_operators
+from streamprof.pipeline.questions import figures, new_collector
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.text import operators as render
+from streamprof.render.text.summary import caveats
+from streamprof.render.text.terminal import say, show, tell
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.operators import OperatorTable
-from streamprof.units import SECOND, format_size, parse_time
 
 _MEGENGINE_FLAGS = [
     "top",
@@ -214,7 +214,7 @@ def command(
         )
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
-    collector = Collector()
+    collector = new_collector(figures())
     handler = watch_operators(collector, query)
     snapshot = common.load(file, collector, ReadOptions(needs_memory=False))
     result = handler.table(snapshot)

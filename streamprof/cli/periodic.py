@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from streamprof.cli import common
-from streamprof.render.summary import summary_lines
-from streamprof.render.terminal import say
+from streamprof.export.snapshot_folder import SnapshotFolder
+from streamprof.render.text.summary import summary_lines
+from streamprof.render.text.terminal import say
 from streamprof.snapshot import Snapshot
-from streamprof.snapshot_folder import SnapshotFolder
 
 Folder = Annotated[
     Path | None,

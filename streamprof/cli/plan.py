@@ -4,12 +4,12 @@ import msgspec
 import typer
 
 from streamprof.cli import common
+from streamprof.pipeline.compiled import read_plans
+from streamprof.readers.io.source import ReadOptions
 from streamprof.readers.mxnet.plan import HOW_TO_LOG
-from streamprof.readers.source import ReadOptions
-from streamprof.render.plan_text import plans_lines
-from streamprof.render.summary import caveats
-from streamprof.render.terminal import say, tell
-from streamprof.views import read_plans
+from streamprof.render.text.plan import plans_lines
+from streamprof.render.text.summary import caveats
+from streamprof.render.text.terminal import say, tell
 
 
 def command(

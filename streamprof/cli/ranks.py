@@ -3,14 +3,15 @@ from typing import Annotated
 
 import typer
 
-from streamprof.analysis.ranks import Ranks
-from streamprof.cli import common, many
-from streamprof.files import write_atomically
-from streamprof.many.inputs import find_inputs
-from streamprof.many.ranks import read_ranks
-from streamprof.render.ranks import ROWS, ranks_text
-from streamprof.render.ranks_svg import ranks_svg
-from streamprof.render.terminal import say, show
+from streamprof.base.files import write_atomically
+from streamprof.cli import common
+from streamprof.cli import folders as many
+from streamprof.compare.job import Ranks
+from streamprof.pipeline.folders import find_inputs
+from streamprof.pipeline.read_job import read_ranks
+from streamprof.render.svg.job import ranks_svg
+from streamprof.render.text.job import ROWS, ranks_text
+from streamprof.render.text.terminal import say, show
 
 
 def suspect_file(result: Ranks, root: Path) -> str:

@@ -2,10 +2,10 @@ from functools import partial
 from typing import Annotated
 
 from streamprof.cli import common, periodic
-from streamprof.collector import Collector
-from streamprof.pipeline import Periodic, analyse
-from streamprof.readers.source import ReadOptions
-from streamprof.render.terminal import tell
+from streamprof.pipeline.driver import Periodic, analyse
+from streamprof.pipeline.questions import new_collector
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.text.terminal import tell
 
 
 def command(
@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Read a recorded trace, and say what held memory at the peak."""
     folder = periodic.open_folder(file, output, every, every_events, keep)
-    collector = Collector(top=top, capacity=capacity)
+    collector = new_collector(top=top, capacity=capacity)
     schedule = None
     if every is not None or every_events is not None:
         if folder is None:

@@ -3,13 +3,14 @@ from typing import Annotated
 
 import typer
 
-from streamprof.cli import common, many
+from streamprof.base.files import write_atomically
+from streamprof.cli import common
+from streamprof.cli import folders as many
 from streamprof.cli.ranks import suspect_file
-from streamprof.files import write_atomically
-from streamprof.many.inputs import find_inputs
-from streamprof.many.ranks import read_ranks
-from streamprof.readers.source import ReadOptions
-from streamprof.report import is_job, make_report
+from streamprof.export.report import is_job, make_report
+from streamprof.pipeline.folders import find_inputs
+from streamprof.pipeline.read_job import read_ranks
+from streamprof.readers.io.source import ReadOptions
 
 
 def command(

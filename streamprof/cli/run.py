@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from streamprof.base.errors import InputError, OutputError
 from streamprof.cli.common import Hparams, parse_hparams
-from streamprof.errors import InputError, OutputError
 from streamprof.recording.launch import Plan
-from streamprof.recording.ranks import DEFAULT_LOG
+from streamprof.recording.log.rank_paths import DEFAULT_LOG
 from streamprof.recording.steps import checked_window, parse_window
 
 # Everything after the script's name is the script's.

@@ -5,14 +5,15 @@ from typing import Annotated
 
 import typer
 
-from streamprof.analysis.run_query import Condition, check_key, hparam_named, in_order
-from streamprof.analysis.runs import add_fits, group_of, grouped
-from streamprof.cli import common, many
-from streamprof.many.inputs import find_inputs
-from streamprof.many.runs import read_runs
-from streamprof.render.runs import fit_lines, runs_csv, runs_text
-from streamprof.render.terminal import show, tell
-from streamprof.text import printable
+from streamprof.base.text import printable
+from streamprof.cli import common
+from streamprof.cli import folders as many
+from streamprof.compare.sweep import add_fits, group_of, grouped
+from streamprof.compare.sweep_query import Condition, check_key, hparam_named, in_order
+from streamprof.pipeline.folders import find_inputs
+from streamprof.pipeline.read_sweep import read_runs
+from streamprof.render.text.sweep import fit_lines, runs_csv, runs_text
+from streamprof.render.text.terminal import show, tell
 
 
 @contextmanager

@@ -2,13 +2,13 @@ from typing import Annotated
 
 import typer
 
-from streamprof.analysis.simulation.handler import Simulator
-from streamprof.analysis.simulation.settings import parse_settings
 from streamprof.cli import common
-from streamprof.collector import Collector
-from streamprof.readers.source import ReadOptions
-from streamprof.render.simulation import simulation_parts
-from streamprof.render.terminal import show
+from streamprof.pipeline.questions import figures, new_collector
+from streamprof.predict.allocator.handler import Simulator
+from streamprof.predict.allocator.settings import parse_settings
+from streamprof.readers.io.source import ReadOptions
+from streamprof.render.text.simulation import simulation_parts
+from streamprof.render.text.terminal import show
 
 
 def command(
@@ -34,7 +34,7 @@ def command(
         settings = None if conf is None else parse_settings(conf)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--conf") from error
-    collector = Collector()
+    collector = new_collector(figures())
     simulator = collector.add(Simulator(collector.live, settings, capacity))
     options = ReadOptions(module=module, memory_space=memory_space)
     snapshot = common.load(file, collector, options, until=until)

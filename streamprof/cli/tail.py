@@ -7,24 +7,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from streamprof.base.errors import InputError
+from streamprof.base.paths import as_argument
+from streamprof.base.units import SECOND, parse_time
 from streamprof.cli import common, periodic
 from streamprof.cli.export import Experiment
-from streamprof.collector import Collector
-from streamprof.errors import InputError
-from streamprof.following.log import Follower
-from streamprof.following.loop import Followed, run_tail
-from streamprof.many.inputs import names_many
-from streamprof.readers.source import as_argument
-from streamprof.render.live_view import live_view
-from streamprof.render.terminal import say, show, tell
-from streamprof.snapshot_folder import SnapshotFolder
-from streamprof.units import SECOND, parse_time
+from streamprof.export.snapshot_folder import SnapshotFolder
+from streamprof.ledger.collector import Collector
+from streamprof.pipeline.folders import names_many
+from streamprof.pipeline.follow.log import Follower
+from streamprof.pipeline.follow.loop import Followed, run_tail
+from streamprof.pipeline.questions import new_collector
+from streamprof.render.text.live_view import live_view
+from streamprof.render.text.terminal import say, show, tell
 
 if TYPE_CHECKING:
-    from streamprof.analysis.ranks import Ranks
-    from streamprof.following.dashboard import Dashboard
+    from streamprof.compare.job import Ranks
+    from streamprof.export.tensorboard.live import LiveSessions
+    from streamprof.serve.dashboard import Dashboard
     from streamprof.snapshot import Snapshot
-    from streamprof.tensorboard.live import LiveSessions
 
 LOOPBACK, PORT = "127.0.0.1", 8642
 
@@ -48,7 +49,7 @@ class _Plan:
             self.dashboard.publish(result, final=final)
 
     def new_collector(self, file: str, name: str | None = None) -> Collector:
-        collector = Collector(top=self.top, capacity=self.capacity)
+        collector = new_collector(top=self.top, capacity=self.capacity)
         if self.sessions:
             self.sessions.attach(file, collector, name)
         return collector
@@ -128,13 +129,13 @@ def command(
     folder = periodic.open_folder(file, output, every, every_events, keep)
     sessions = None
     if tensorboard is not None:
-        from streamprof.tensorboard.live import LiveSessions
+        from streamprof.export.tensorboard.live import LiveSessions
 
         sessions = LiveSessions(tensorboard, hparams, experiment)
     plan = _Plan(top, capacity, every, idle_timeout, folder, sessions, as_json, strict)
     with ExitStack() as stack:
         if serve:
-            from streamprof.following.dashboard import serving
+            from streamprof.serve.dashboard import serving
 
             reopen = [as_argument(file)]
             plan.dashboard = stack.enter_context(serving(reopen, host, port, allow_host or ()))
@@ -172,12 +173,12 @@ def _follow_log(file: str, every_events: int | None, plan: _Plan) -> None:
 
 
 def _follow_job(location: str, plan: _Plan) -> None:
-    from streamprof.cli import many
+    from streamprof.cli import folders as many
     from streamprof.cli.ranks import next_step
-    from streamprof.following.job import JobFollower
-    from streamprof.render.live_ranks import show_job
-    from streamprof.render.ranks import ranks_text
-    from streamprof.render.ranks_svg import ranks_svg
+    from streamprof.pipeline.follow.job import JobFollower
+    from streamprof.render.svg.job import ranks_svg
+    from streamprof.render.text.job import ranks_text
+    from streamprof.render.text.live_job import show_job
 
     folder = plan.folder
     with ExitStack() as stack:

@@ -9,17 +9,21 @@ from streamprof.events.allocator import (
     SegmentFree,
 )
 from streamprof.events.base import Event
+from streamprof.events.keepers import Keeper
 from streamprof.events.operators import Operator, Timing
 from streamprof.events.session import (
     Anomaly,
     Frame,
     Header,
+    Heartbeat,
     Note,
+    Resume,
     SessionEnd,
     SessionStart,
     Stack,
 )
 from streamprof.events.tensors import (
+    Phase,
     Scope,
     ScopeFinish,
     Step,
@@ -35,11 +39,15 @@ __all__ = [
     "Event",
     "Frame",
     "Header",
+    "Heartbeat",
+    "Keeper",
     "Note",
     "Operator",
     "OutOfMemory",
+    "Phase",
     "ReleaseComplete",
     "ReservedTotal",
+    "Resume",
     "Scope",
     "ScopeFinish",
     "SegmentAlloc",
@@ -78,5 +86,9 @@ EVENT_TYPES: dict[str, type[Event]] = {
         ReleaseComplete,
         OutOfMemory,
         Operator,
+        Phase,
+        Keeper,
+        Heartbeat,
+        Resume,
     )
 }

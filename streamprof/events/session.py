@@ -18,6 +18,17 @@ class Header(Remark, tag="header"):
     source: str | None = None  # the format that the events first came in
     measure: str | None = None  # which bytes a size counts, in words
     writer: str | None = None
+    heartbeat_secs: Annotated[float, Meta(gt=0)] | None = None  # the longest pause between lines
+    part: Annotated[int, Meta(ge=0)] = 0  # a later part restates what is live, up to a `resume`
+    sampled: bool = False  # only some steps are recorded in full
+
+
+class Resume(Remark, tag="resume"):
+    """Ends the lines with which a later part of a log restates what the earlier ones left."""
+
+
+class Heartbeat(Remark, tag="heartbeat"):
+    """The writer is alive."""
 
 
 class SessionStart(TimedEvent, tag="session_start"):

@@ -6,15 +6,16 @@ from typing import IO, Any
 
 import msgspec
 
-from streamprof.collector import Collector
+from streamprof.base.paths import AnyPath
+from streamprof.base.version import GENERATOR, LOG_VERSION
 from streamprof.events import Anomaly, Event, Header, SessionEnd, SessionStart
 from streamprof.events.base import NO_TIME
 from streamprof.export.output import compressed_output
-from streamprof.pipeline import feed_all, named
-from streamprof.readers import AnyPath, Batches, open_input, read_events
-from streamprof.readers.source import Progress, ReadOptions
+from streamprof.pipeline.driver import feed_all, named
+from streamprof.pipeline.questions import figures, new_collector
+from streamprof.readers import Batches, open_input, read_events
+from streamprof.readers.io.source import Progress, ReadOptions
 from streamprof.snapshot import Snapshot
-from streamprof.version import GENERATOR, LOG_VERSION
 
 
 def _copied(batches: Batches, file: IO[bytes], header: Header) -> Iterator[list[Event]]:
@@ -62,7 +63,7 @@ def export_log(
 ) -> Snapshot:
     """Writes every event, and the reader's repairs."""
     options = ReadOptions(True, options.module, options.memory_space)
-    collector = Collector()
+    collector = new_collector(figures())
     with open_input(path, options, progress) as (source, found), compressed_output(output) as file:
         header = Header(LOG_VERSION, Path(source.name).name, source=found.name)
         batches = read_events(source, found, options)

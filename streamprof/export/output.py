@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from streamprof.files import atomic_output
-from streamprof.readers.decoding import zstd_module
+from streamprof.base.files import atomic_output
+from streamprof.readers.io.decoding import zstd_module
 
 
 @contextmanager

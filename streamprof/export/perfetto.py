@@ -5,7 +5,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from streamprof.collector import Collector
+from streamprof.base.files import dump_json
+from streamprof.base.paths import AnyPath
+from streamprof.base.text import printable, shorten
+from streamprof.base.units import format_size
 from streamprof.events import (
     OutOfMemory,
     ReservedTotal,
@@ -16,15 +19,14 @@ from streamprof.events import (
     Step,
 )
 from streamprof.export.output import compressed_output
-from streamprof.files import dump_json
-from streamprof.handlers.base import Handler
-from streamprof.handlers.tensor import Tensor
-from streamprof.pipeline import analyse
-from streamprof.readers import AnyPath
-from streamprof.readers.source import Progress, ReadOptions
+from streamprof.handlers.allocator import AllocatorHandler
+from streamprof.ledger.collector import Collector
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.tensor import Tensor
+from streamprof.pipeline.driver import analyse
+from streamprof.pipeline.questions import figures, new_collector
+from streamprof.readers.io.source import Progress, ReadOptions
 from streamprof.snapshot import Snapshot
-from streamprof.text import printable, shorten
-from streamprof.units import format_size
 
 MAX_THREADS = 4096  # with a track of their own
 MAX_NAME = 1024
@@ -112,7 +114,7 @@ class _Exporter(Handler):
     freed = allocated
 
     def on_reserved(self, event: ReservedTotal | SegmentAlloc | SegmentFree) -> None:
-        size = self._collector.allocator.reserved_bytes(event.device)
+        size = self._collector.need(AllocatorHandler).reserved_bytes(event.device)
         self._trace.count(self._ns(event.t), event.device, b"reserved bytes", size or 0)
 
     on_segment_alloc = on_segment_free = on_reserved
@@ -194,7 +196,7 @@ def export_perfetto(
     path: AnyPath, output: Path, options: ReadOptions, progress: Progress | None = None
 ) -> Snapshot:
     """Writes scopes as slices, memory as counters, and marks."""
-    collector = Collector()
+    collector = new_collector(figures())
     with compressed_output(output) as file:
         exporter = collector.add(_Exporter(collector, _TraceFile(file)))
         snapshot = analyse(path, collector, replace(options, detail=True), progress=progress)

@@ -6,14 +6,14 @@ from typing import IO
 
 import msgspec
 
-from streamprof.handlers.base import Handler
+from streamprof.base.units import parse_time
 from streamprof.handlers.chunks import ChunkFeed, Placed
-from streamprof.handlers.live import LiveState
-from streamprof.handlers.session import SessionHandler
-from streamprof.handlers.tensor import DeviceState
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.session import SessionHandler
+from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk
-from streamprof.units import parse_time
 
 _MAX_SPANS = 20_000
 

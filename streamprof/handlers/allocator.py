@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from streamprof.base.text import shorten
 from streamprof.events import (
     OutOfMemory,
     ReleaseComplete,
@@ -13,16 +14,15 @@ from streamprof.events import (
     SegmentFree,
 )
 from streamprof.handlers.attribution import attribute
-from streamprof.handlers.base import Handler
-from streamprof.handlers.index import LiveIndex
-from streamprof.handlers.live import LiveState
 from streamprof.handlers.pools import Segment, survey_pools
 from streamprof.handlers.reserved import ReservedMemory
-from streamprof.handlers.tensor import DeviceState, Tensor
+from streamprof.ledger.handler import Handler, Settings
+from streamprof.ledger.index import LiveIndex
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState, Tensor
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Reserved
 from streamprof.snapshot.holdings import Holdings
-from streamprof.text import shorten
 
 MAX_FAILURES = 8  # on a device: the first ones, and the latest, which is the one that ends a run
 MAX_POOLS = 1000
@@ -39,10 +39,10 @@ class _Failure(NamedTuple):
 
 
 class AllocatorHandler(Handler):
-    def __init__(self, live: LiveState, index: LiveIndex, top: int) -> None:
+    def __init__(self, live: LiveState, index: LiveIndex, settings: Settings) -> None:
         self._live = live
         self._index = index
-        self._top = top
+        self._top = settings.top
         self._reserved: dict[str, ReservedMemory] = {}
         self._failure_counts: Counter[str] = Counter()
         self._first_failures: dict[str, list[FailedRequest]] = defaultdict(list)

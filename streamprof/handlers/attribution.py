@@ -7,10 +7,10 @@ from itertools import islice
 from operator import attrgetter
 from typing import TypeVar
 
-from streamprof.handlers.stacks import StackTable
-from streamprof.handlers.tensor import Tensor, category_of, unpadded_size
+from streamprof.base.text import OTHER
+from streamprof.ledger.stacks import StackTable
+from streamprof.ledger.tensor import Tensor, category_of, unpadded_size
 from streamprof.snapshot.holdings import Group, Holdings
-from streamprof.text import OTHER
 
 MAX_ROWS = 2000
 

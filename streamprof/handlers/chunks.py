@@ -7,12 +7,12 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import NamedTuple
 
-from streamprof.dtypes import canonical_dtype, contiguous_strides
-from streamprof.handlers.extent import ADDRESS_LIMIT
-from streamprof.handlers.index import LiveIndex
-from streamprof.handlers.live import LiveState
+from streamprof.base.dtypes import canonical_dtype, contiguous_strides
 from streamprof.handlers.packing import Packer
-from streamprof.handlers.tensor import DeviceState, Tensor
+from streamprof.ledger.extent import ADDRESS_LIMIT
+from streamprof.ledger.index import LiveIndex
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState, Tensor
 from streamprof.snapshot.history import Chunk
 
 _LIVE_AT_ONCE = 16384

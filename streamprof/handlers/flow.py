@@ -6,12 +6,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from streamprof.handlers.base import Handler
 from streamprof.handlers.chunks import ChunkFeed, Placed
 from streamprof.handlers.curve import int_array, joined
 from streamprof.handlers.density import Boxes, DensityGrid
-from streamprof.handlers.live import LiveState
-from streamprof.handlers.tensor import DeviceState
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk, Flow
 

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from streamprof.handlers.index import LiveIndex
-from streamprof.handlers.live import LiveState
-from streamprof.handlers.tensor import DeviceState, Tensor
+from streamprof.ledger.index import LiveIndex
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState, Tensor
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.heap import HeapObject, HeapView, SourceLine, fold_small, worst_padded
 

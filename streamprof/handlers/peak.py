@@ -4,9 +4,9 @@ import heapq
 from operator import attrgetter
 
 from streamprof.handlers.attribution import attribute
-from streamprof.handlers.base import Handler
-from streamprof.handlers.index import LiveIndex
-from streamprof.handlers.live import LiveState
+from streamprof.ledger.handler import Handler, Settings
+from streamprof.ledger.index import LiveIndex
+from streamprof.ledger.live import LiveState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.holdings import Peak, ScopePeak
 
@@ -14,10 +14,10 @@ SCOPES_SHOWN = 1000
 
 
 class PeakHandler(Handler):
-    def __init__(self, live: LiveState, index: LiveIndex, top: int) -> None:
+    def __init__(self, live: LiveState, index: LiveIndex, settings: Settings) -> None:
         self._live = live
         self._index = index
-        self._top = top
+        self._top = settings.top
 
     def report(self, snapshot: Snapshot) -> None:
         for name, device in self._live.devices.items():

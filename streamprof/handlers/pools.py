@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from streamprof.base.ranges import Range
 from streamprof.events import SegmentAlloc
-from streamprof.handlers.tensor import Tensor
-from streamprof.ranges import Range
+from streamprof.ledger.tensor import Tensor
 from streamprof.snapshot.allocator import Pool
 
 # PyTorch's rules. They apply to segments that state their type.

@@ -2,12 +2,12 @@
 
 import heapq
 
+from streamprof.base.ranges import AddressRanges
 from streamprof.events import ReservedTotal, SegmentAlloc, SegmentFree
 from streamprof.handlers.curve import Curve, int_array
-from streamprof.handlers.live import LiveState
 from streamprof.handlers.pools import Reservation, Segment
-from streamprof.handlers.tensor import DeviceState
-from streamprof.ranges import AddressRanges
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot.allocator import Reserved, SegmentSpan
 
 MAX_SPANS = 2000

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from streamprof.events import Step
-from streamprof.handlers.base import Handler
-from streamprof.handlers.live import LiveState
-from streamprof.handlers.tensor import DeviceState
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import StepRow
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from streamprof.handlers.base import Handler
 from streamprof.handlers.curve import BUCKETS, Curve, int_array, shift_to_fit
-from streamprof.handlers.live import LiveState
-from streamprof.handlers.tensor import DeviceState
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 
 _POINTS_AT_ONCE = 3000

@@ -5,21 +5,20 @@ and `read(source, options)`, which yields lists of events in time order.
 """
 
 import importlib
-import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.files import scratch_file
+from streamprof.base.paths import AnyPath
 from streamprof.events import Anomaly, Event
-from streamprof.files import scratch_file
 from streamprof.readers import log
-from streamprof.readers.source import HEAD_BYTES, Progress, ReadOptions, Source, open_source
+from streamprof.readers.io.source import HEAD_BYTES, Progress, ReadOptions, Source, open_source
 
 Batches = Iterator[list[Event]]
-AnyPath = str | os.PathLike[str]
 
 
 class Format(NamedTuple):

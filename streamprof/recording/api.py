@@ -11,7 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from streamprof.recording.ranks import DEFAULT_LOG
+from streamprof.recording.log.rank_paths import DEFAULT_LOG
 from streamprof.recording.session import Session, recorders
 from streamprof.recording.steps import checked_window
 

@@ -25,11 +25,11 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-import streamprof
-from streamprof.errors import StreamprofError
-from streamprof.recording.log_file import warn
+from streamprof.base.errors import StreamprofError
+from streamprof.base.paths import OUR_FOLDER
+from streamprof.recording.log.file import warn
 from streamprof.recording.session import Session
-from streamprof.render.terminal import tell
+from streamprof.render.text.terminal import tell
 
 _VIEWER_SECONDS = 10  # to read the rest of the log
 
@@ -104,7 +104,7 @@ def _execute(plan: Plan, arguments: list[str]) -> None:
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    ours = tuple(os.path.join(folder, "") for folder in streamprof.__path__)
+    ours = os.path.join(OUR_FOLDER, "")
     entries = []
     while traceback is not None:
         entries.append(traceback)

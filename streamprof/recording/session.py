@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from streamprof.errors import OutputError, StreamprofError, missing_extra
+from streamprof.base.errors import OutputError, StreamprofError, missing_extra
+from streamprof.base.version import GENERATOR, LOG_VERSION
 from streamprof.events import Anomaly, Header, Note
-from streamprof.recording.journal import UNSTAMPED, Journal
-from streamprof.recording.log_file import LogExistsError, LogFile, warn
-from streamprof.recording.ranks import current_rank, log_path
-from streamprof.recording.writer import encode_lines, session_end, session_start, status_after
-from streamprof.version import GENERATOR, LOG_VERSION
+from streamprof.recording.log.file import LogExistsError, LogFile, warn
+from streamprof.recording.log.journal import UNSTAMPED, Journal
+from streamprof.recording.log.rank_paths import current_rank, log_path
+from streamprof.recording.log.writer import encode_lines, session_end, session_start, status_after
 
 if TYPE_CHECKING:
-    from streamprof.recording.recorder import Recorder
+    from streamprof.recording.torch.recorder import Recorder
 
 MEASURE = "tensor bytes, without workspace or allocator rounding"
 
@@ -76,7 +76,7 @@ class Session:
         if journal is None or not journal.file.is_open:
             return
         try:
-            from streamprof.recording.recorder import Recorder
+            from streamprof.recording.torch.recorder import Recorder
 
             recorder = Recorder(journal, self._window, lambda: self._write_start(journal))
         except (ImportError, AttributeError) as error:

@@ -3,13 +3,13 @@
 import os
 import sys
 
-from streamprof.collector import Collector
-from streamprof.following.log import Follower
-from streamprof.following.loop import run_tail
-from streamprof.recording.footer import Footer
-from streamprof.render.live_view import LiveView
-from streamprof.render.summary import summary_lines
-from streamprof.render.terminal import tell
+from streamprof.pipeline.follow.log import Follower
+from streamprof.pipeline.follow.loop import run_tail
+from streamprof.pipeline.questions import new_collector
+from streamprof.render.text.footer import Footer
+from streamprof.render.text.live_view import LiveView
+from streamprof.render.text.summary import summary_lines
+from streamprof.render.text.terminal import tell
 
 REFRESH_SECONDS = 1.0
 
@@ -28,7 +28,7 @@ class _ParentsLog(Follower):
 def show_until_the_end(log: str, parent: int) -> None:
     footer = Footer() if Footer.fits() else None
     view = LiveView(footer, to_stderr=True)
-    follower = _ParentsLog(log, Collector, view.notify)
+    follower = _ParentsLog(log, new_collector, view.notify)
     follower.parent = parent
     try:
         run_tail(

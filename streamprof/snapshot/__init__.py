@@ -3,17 +3,17 @@
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.files import dump_json
+from streamprof.base.units import format_moment
+from streamprof.base.version import GENERATOR, SNAPSHOT_VERSION
 from streamprof.events import Frame
-from streamprof.files import dump_json
-from streamprof.snapshot.allocator import FailedRequest, Reserved
+from streamprof.snapshot.device import Device
 from streamprof.snapshot.findings import Finding
-from streamprof.snapshot.history import Flow, StepRow, Timeline
-from streamprof.snapshot.holdings import Peak, ScopePeak, TensorInfo
-from streamprof.units import format_moment
-from streamprof.version import GENERATOR, SNAPSHOT_VERSION
+
+__all__ = ["Device", "Session", "Snapshot", "decode_snapshot"]
 
 
 class Session(Struct):
@@ -26,25 +26,6 @@ class Session(Struct):
     start_time_secs: float | None = None
     end_time_secs: float | None = None
     status: Literal["unknown", "success", "failure"] = "unknown"
-
-
-class Device(Struct):
-    """One device's memory."""
-
-    live_bytes: int = 0
-    live_count: int = 0
-    peak: Peak = field(default_factory=Peak)
-    capacity: int | None = None
-    model: str | None = None
-    largest: list[TensorInfo] = []
-    oldest: list[TensorInfo] = []
-    scopes: list[ScopePeak] = []
-    steps: list[StepRow] = []
-    reserved: Reserved | None = None
-    oom_count: int = 0
-    ooms: list[FailedRequest] = []
-    timeline: Timeline = field(default_factory=Timeline)
-    flow: Flow = field(default_factory=Flow)
 
 
 class Snapshot(Struct):
@@ -72,6 +53,7 @@ class Snapshot(Struct):
     devices: dict[str, Device] = {}
     stacks: dict[str, tuple[Frame, ...]] = {}  # those that the snapshot cites, by id
     custom: dict[str, Any] = {}
+    sampled: bool = False  # only some steps were recorded in full
 
     def moment(self, t: int) -> str:
         """A time of this trace in words."""
@@ -84,16 +66,6 @@ class Snapshot(Struct):
         """The JSON document as Python data."""
         document: dict[str, Any] = msgspec.json.decode(dump_json(self))
         return document
-
-    def to_svg(self) -> str:
-        from streamprof.render.flow_svg import snapshot_svg
-
-        return snapshot_svg(self)
-
-    def _repr_html_(self) -> str:
-        from streamprof.render.report import notebook_html
-
-        return notebook_html(self)
 
     def __repr__(self) -> str:
         peaks = {name: device.peak.bytes for name, device in self.devices.items()}

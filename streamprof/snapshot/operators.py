@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from streamprof.files import dump_json
+from streamprof.base.files import dump_json
 
 Shapes = tuple[tuple[int, ...], ...]
 Layouts = tuple[tuple[int, ...] | None, ...]  # strides; None where contiguous or unknown

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streamprof.errors import OutputError
+from streamprof.base.errors import OutputError
 from streamprof.events import OutOfMemory
 from streamprof.recording import LogWriter
 from tests.support import cli

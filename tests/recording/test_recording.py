@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from streamprof.errors import OutputError
+from streamprof.base.errors import OutputError
 from streamprof.recording import record, scope, step
 from tests.recording.recorded import Log, Transformer, convnet, nn, torch, train
 from tests.support import cli, wait_for
@@ -290,7 +290,7 @@ def test_another_error_is_no_failed_allocation(path):
 
 
 def test_a_cuda_failure_gives_its_device_and_sizes():
-    from streamprof.recording.devices import out_of_memory
+    from streamprof.recording.torch.devices import out_of_memory
 
     text = (
         "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 3 has a total capacity of "
@@ -301,7 +301,7 @@ def test_a_cuda_failure_gives_its_device_and_sizes():
 
 
 def test_a_gpu_reports_its_capacity_and_each_change_of_reserved_bytes(monkeypatch):
-    from streamprof.recording.devices import Gpus
+    from streamprof.recording.torch.devices import Gpus
 
     properties = type("Properties", (), {"total_memory": 80, "name": "model"})
     totals = iter([20, 20, 40])

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from streamprof.recording.ranks import Rank, log_path
+from streamprof.recording.log.rank_paths import Rank, log_path
 from streamprof.recording.steps import parse_window
 from tests.recording.recorded import Log
 from tests.support import ROOT, STREAMPROF, cli, cli_process, wait_for

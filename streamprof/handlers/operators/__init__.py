@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from streamprof.base.text import OTHER
+from streamprof.base.units import SECOND
 from streamprof.events import Operator, Timing
-from streamprof.handlers.base import Handler
-from streamprof.handlers.index import LiveIndex
-from streamprof.handlers.live import LiveState
 from streamprof.handlers.operators.allocations import Allocations
 from streamprof.handlers.operators.query import Query, durations, waits
 from streamprof.handlers.operators.rows import MAX_GROUPS, Rows
 from streamprof.handlers.operators.tally import Column, Timed
-from streamprof.handlers.scopes import fold_counters
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.index import LiveIndex
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.scopes import fold_counters
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.operators import CopyTime, OperatorTable
-from streamprof.text import OTHER
-from streamprof.units import SECOND
 
 __all__ = ["OperatorHandler", "Query"]
 

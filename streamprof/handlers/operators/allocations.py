@@ -12,10 +12,10 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from streamprof.events import Operator
-from streamprof.handlers.index import LiveIndex
-from streamprof.handlers.live import LiveState
 from streamprof.handlers.operators.tally import Tally
-from streamprof.handlers.tensor import DeviceState, Tensor
+from streamprof.ledger.index import LiveIndex
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState, Tensor
 
 MAX_OPEN_CLAIMS = 2**16
 MAX_FINISHED = 2**13  # calls on a thread that a caller may yet adopt

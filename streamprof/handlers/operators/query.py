@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from streamprof.dtypes import canonical_dtype
+from streamprof.base.dtypes import canonical_dtype
 from streamprof.events import Operator, Timing
 
 Reduction = Callable[[list[float]], float]

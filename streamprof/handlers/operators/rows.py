@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
+from streamprof.base.text import OTHER
 from streamprof.events import Operator
 from streamprof.handlers.operators.allocations import Allocations, Held
 from streamprof.handlers.operators.query import Query, parse_order
 from streamprof.handlers.operators.tally import Label, Tally
 from streamprof.snapshot.operators import OperatorRow
-from streamprof.text import OTHER
 
 MAX_GROUPS = 20_000
 _PRUNE_FROM = 1024

@@ -15,8 +15,11 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from streamprof.dtypes import dtype_bits, layout_span
-from streamprof.errors import InputError
+from streamprof.base.dtypes import dtype_bits, layout_span
+from streamprof.base.errors import InputError
+from streamprof.base.files import scratch_file
+from streamprof.base.units import SECOND, plural
+from streamprof.base.version import LOG_VERSION
 from streamprof.events import (
     Anomaly,
     Event,
@@ -28,14 +31,11 @@ from streamprof.events import (
     TensorRelease,
 )
 from streamprof.events.base import INT64_MAX
-from streamprof.files import scratch_file
+from streamprof.readers.io.source import Source
+from streamprof.readers.io.spill import Sorter, TextTable
 from streamprof.readers.megengine.names import tensor_origin
 from streamprof.readers.megengine.overlap import AddressSpace, Range
 from streamprof.readers.megengine.rects import Rects, Tags
-from streamprof.readers.source import Source
-from streamprof.readers.spill import Sorter, TextTable
-from streamprof.units import SECOND, plural
-from streamprof.version import LOG_VERSION
 
 BATCH_EVENTS = 4096
 MEASURE = "bytes in the address ranges of live tensors; overlapping views count once"

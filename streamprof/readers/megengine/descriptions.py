@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from streamprof.dtypes import dtype_bits, whole_bytes
+from streamprof.base.dtypes import dtype_bits, whole_bytes
 from streamprof.events import TensorProduce
 from streamprof.events.base import INT64_MAX
 from streamprof.readers.megengine.names import device_name

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from streamprof.events import Event
+from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.megengine.names import SVG_NAMESPACE
-from streamprof.readers.source import ReadOptions, Source
 
 
 def recognise(head: bytes) -> bool:

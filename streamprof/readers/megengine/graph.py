@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.version import LOG_VERSION
 from streamprof.events import Anomaly, Event, Header, Note, Operator, Timing
 from streamprof.events.base import Size
+from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.megengine.names import operator_scope
-from streamprof.readers.source import ReadOptions, Source
-from streamprof.version import LOG_VERSION
 
 MAX_BYTES = 2**30
 

@@ -9,8 +9,8 @@ import html
 import re
 from collections.abc import Iterator
 
+from streamprof.readers.io.source import Source
 from streamprof.readers.megengine.names import SVG_NAMESPACE
-from streamprof.readers.source import Source
 
 MAX_ELEMENT = 2**18  # characters
 

@@ -9,15 +9,15 @@ from typing import IO
 
 import msgspec
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.files import scratch_file
+from streamprof.base.units import plural
+from streamprof.base.version import LOG_VERSION
 from streamprof.events import Anomaly, Event, Header, Note, Scope, ScopeFinish, Step, TensorProduce
-from streamprof.files import scratch_file
-from streamprof.readers.json_stream import EventStream
+from streamprof.readers.io.json_stream import EventStream
+from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.megengine.descriptions import Descriptions
 from streamprof.readers.megengine.translator import TraceEvent, Translated, Translator
-from streamprof.readers.source import ReadOptions, Source
-from streamprof.units import plural
-from streamprof.version import LOG_VERSION
 
 BATCH_EVENTS = 4096
 MEASURE = "elements times width of each tensor; views count as memory of their own"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from streamprof.events import Event
-from streamprof.readers.json_stream import opens_trace
-from streamprof.readers.source import ReadOptions, Source
+from streamprof.readers.io.json_stream import opens_trace
+from streamprof.readers.io.source import ReadOptions, Source
 
 _SIGN = re.compile(rb'"cat"\s*:\s*"(?:TensorLink|OpDispatch)"|"name"\s*:\s*"gpu_usgae_ratio"')
 

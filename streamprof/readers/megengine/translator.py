@@ -12,7 +12,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, ValidationError, convert
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.units import SECOND
 from streamprof.events import (
     Operator,
     Scope,
@@ -25,7 +26,6 @@ from streamprof.events import (
 )
 from streamprof.events.base import Size
 from streamprof.readers.megengine.descriptions import Description, Descriptions, description_in
-from streamprof.units import SECOND
 
 MAX_DEPTH = 10_000
 

@@ -6,16 +6,16 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.units import plural
+from streamprof.base.version import LOG_VERSION
 from streamprof.events import Anomaly, Event, Header, Note, TensorProduce, TensorRelease
 from streamprof.readers import log
+from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.mxnet.blocks import Block, BlockReader, text_lines
 from streamprof.readers.mxnet.lifetimes import Lifetime, lifetimes
 from streamprof.readers.mxnet.planning import describes, make_plan, storage_listing
-from streamprof.readers.source import ReadOptions, Source
 from streamprof.snapshot.plan import Plan, Plans
-from streamprof.units import plural
-from streamprof.version import LOG_VERSION
 
 DEVICE = "plan"
 HOW_TO_LOG = "set MXNET_MEM_PLAN_VERBOSE_LOGGING=1 before the first bind, and save standard error"

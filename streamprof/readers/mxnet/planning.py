@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from itertools import accumulate
 
+from streamprof.base.units import plural
 from streamprof.readers.mxnet.blocks import Block, EntryLine, NodeLines
 from streamprof.readers.mxnet.lifetimes import lifetimes
 from streamprof.readers.mxnet.sizes import PLANNER_WIDTH, elements, entry_bytes
 from streamprof.snapshot.plan import Entry, Node, Plan, PlanGroup, Storage
-from streamprof.units import plural
 
 _CODES: dict[int, Storage] = {-1: "variable", -2: "external", -3: "sparse"}
 _SPARSE_TYPES = ("csr", "row_sparse")

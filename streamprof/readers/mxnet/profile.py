@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, ValidationError, convert
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.files import scratch_file
+from streamprof.base.version import LOG_VERSION
 from streamprof.events import Anomaly, Event, Header, Note, Operator, Scope, ScopeFinish
 from streamprof.events.base import INT64_MAX
-from streamprof.files import scratch_file
-from streamprof.readers.json_stream import EventStream, opens_trace
+from streamprof.readers.io.json_stream import EventStream, opens_trace
+from streamprof.readers.io.source import ReadOptions, Source
+from streamprof.readers.io.spill import Sorter, TextTable
 from streamprof.readers.running_total import RunningTotal
-from streamprof.readers.source import ReadOptions, Source
-from streamprof.readers.spill import Sorter, TextTable
-from streamprof.version import LOG_VERSION
 
 BEGIN, BEGIN_OPERATOR, END, TOTAL = range(4)
 MAX_OPEN_SPANS = 256  # on one thread

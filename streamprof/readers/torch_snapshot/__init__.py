@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from streamprof.events import Event
-from streamprof.readers.source import ReadOptions, Source
+from streamprof.readers.io.source import ReadOptions, Source
 
 # Any binary pickle, and an old one that opens with a global: either deserves its own message.
 _PICKLE = re.compile(rb"\x80[\x02-\x05][\x95}\](cX\x8c\x8a]|c[\w.]+\n[\w.]+\n[(pq)]")

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.files import scratch_file
+from streamprof.base.ranges import AddressRanges
 from streamprof.events import Anomaly, Frame
-from streamprof.files import scratch_file
-from streamprof.ranges import AddressRanges
-from streamprof.readers.source import Source
+from streamprof.readers.io.source import Source
 from streamprof.readers.torch_snapshot.framing import Damaged
 from streamprof.readers.torch_snapshot.memo import Memo
 from streamprof.readers.torch_snapshot.rows import Rows, RowStore

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from streamprof.base.ranges import Range
 from streamprof.events import (
     Event,
     Frame,
@@ -17,9 +18,8 @@ from streamprof.events import (
     TensorProduce,
     TensorRelease,
 )
+from streamprof.events.frames import allocation_name
 from streamprof.events.tensors import OLDER
-from streamprof.frames import allocation_name
-from streamprof.ranges import Range
 from streamprof.readers.torch_snapshot.annotations import Mark, entry_mark
 from streamprof.readers.torch_snapshot.document import Block, Document, PoolKey
 from streamprof.readers.torch_snapshot.rows import MISSING, Table

@@ -11,7 +11,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from streamprof.ranges import AddressRanges, Range
+from streamprof.base.ranges import AddressRanges, Range
 from streamprof.readers.torch_snapshot.document import (
     MAX_SIZE,
     Block,

@@ -6,13 +6,13 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
+from streamprof.base.units import format_size, plural
+from streamprof.base.version import LOG_VERSION
 from streamprof.events import DeviceInfo, Event, Header, Note
 from streamprof.readers.torch_snapshot.annotations import Scopes, external_marks, range_names
 from streamprof.readers.torch_snapshot.document import Document
 from streamprof.readers.torch_snapshot.replay import DeviceReplay, Stacks
 from streamprof.readers.torch_snapshot.survey import Kind, Survey, kinds_by_code
-from streamprof.units import format_size, plural
-from streamprof.version import LOG_VERSION
 
 MEASURE = "requested bytes, before rounding, until the free is requested"
 _RECORD = "torch.cuda.memory._record_memory_history"

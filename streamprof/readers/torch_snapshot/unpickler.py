@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NoReturn
 
+from streamprof.base.text import shorten
 from streamprof.events import Frame
 from streamprof.readers.torch_snapshot.fast_path import FastPath, KnownStack
 from streamprof.readers.torch_snapshot.framing import (
@@ -27,7 +28,6 @@ from streamprof.readers.torch_snapshot.tokens import (
     decode_text,
     end_of_frames,
 )
-from streamprof.text import shorten
 
 HIGHEST_PROTOCOL = 5
 MAX_ITEM_BYTES = 2**26

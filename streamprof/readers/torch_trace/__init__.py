@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 
 from streamprof.events import Event
-from streamprof.readers.json_stream import opens_trace
-from streamprof.readers.source import HEAD_BYTES, ReadOptions, Source
+from streamprof.readers.io.json_stream import opens_trace
+from streamprof.readers.io.source import HEAD_BYTES, ReadOptions, Source
 
 _SIGNS = re.compile(
     rb'"(?:\[memory\]"|cpu_op"|user_annotation"|python_function"|profile_memory"|aten::'

@@ -12,14 +12,14 @@ from typing import IO, Any
 
 from msgspec import Struct
 
+from streamprof.base.text import shorten
 from streamprof.events import Event, Note, Operator, Scope, ScopeFinish
-from streamprof.readers.spill import Sorter
+from streamprof.readers.io.spill import Sorter
 from streamprof.readers.torch_trace import records
 from streamprof.readers.torch_trace.inputs import parse_inputs
 from streamprof.readers.torch_trace.nesting import MAX_DEPTH, NEVER, too_deep
 from streamprof.readers.torch_trace.origins import MAX_NAME
 from streamprof.readers.torch_trace.scan import STEP_NAME, Scan
-from streamprof.text import shorten
 
 BATCH_EVENTS = 8192
 

@@ -16,7 +16,7 @@ from streamprof.events import (
     TensorProduce,
     TensorRelease,
 )
-from streamprof.readers.spill import Rows
+from streamprof.readers.io.spill import Rows
 from streamprof.readers.torch_trace.ledger import Ledger, OlderMemory
 from streamprof.readers.torch_trace.metadata import device_name
 from streamprof.readers.torch_trace.origins import Origins

@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from streamprof.errors import InputError
-from streamprof.readers.spill import Rows
+from streamprof.base.errors import InputError
+from streamprof.readers.io.spill import Rows
 
 MAX_DEPTH = 10_000
 NEVER = 2**63

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from streamprof.base.text import shorten
 from streamprof.events import Frame, Stack
-from streamprof.readers.spill import Rows
+from streamprof.readers.io.spill import Rows
 from streamprof.readers.torch_trace.nesting import Label, Nesting
 from streamprof.readers.torch_trace.records import ANNOTATION
 from streamprof.readers.torch_trace.scan import Scan
-from streamprof.text import shorten
 
 NO_OPERATOR = "(no operator)"
 MAX_NAME = 1024

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.files import scratch_file
 from streamprof.events import Anomaly, Event, Note, Scope, ScopeFinish
-from streamprof.files import scratch_file
-from streamprof.readers.source import ReadOptions, Source
+from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.torch_trace import metadata
 from streamprof.readers.torch_trace.memory import MemoryEvents
 from streamprof.readers.torch_trace.scan import Scan

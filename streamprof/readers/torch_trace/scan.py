@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from streamprof.readers.json_stream import EventStream
-from streamprof.readers.source import Source
-from streamprof.readers.spill import Rows, Sorter, TextTable, make_rows
+from streamprof.readers.io.json_stream import EventStream
+from streamprof.readers.io.source import Source
+from streamprof.readers.io.spill import Rows, Sorter, TextTable, make_rows
 from streamprof.readers.torch_trace import records
 from streamprof.readers.torch_trace.records import Args, CallArgs, TraceEvent
 

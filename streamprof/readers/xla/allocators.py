@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, pairwise
 
+from streamprof.base.version import LOG_VERSION
 from streamprof.events import (
     Anomaly,
     DeviceInfo,
@@ -20,7 +21,6 @@ from streamprof.events import (
 from streamprof.events.base import INT64_MAX
 from streamprof.readers.running_total import RunningTotal
 from streamprof.readers.xla.host import HostActivity, Record
-from streamprof.version import LOG_VERSION
 
 BATCH = 4096
 _MEASURE = "allocated bytes, with those reserved for running programs"

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
 from streamprof.events import Event
-from streamprof.readers.source import ReadOptions, Source
+from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.xla.allocators import allocator_events
 from streamprof.readers.xla.choice import Candidate, choose, listing
 from streamprof.readers.xla.host import HostActivity, add_host_activity

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from streamprof.errors import InputError
-from streamprof.units import format_size
+from streamprof.base.errors import InputError
+from streamprof.base.units import format_size
 
 NAMES_SHOWN = 12
 

@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
-from streamprof.errors import InputError
-from streamprof.readers.source import ReadOptions, open_source, unreadable
+from streamprof.base.errors import InputError
+from streamprof.base.paths import unreadable
+from streamprof.readers.io.source import ReadOptions, open_source
 from streamprof.readers.xla.choice import Candidate, choose
 from streamprof.readers.xla.messages import MAX_MESSAGE_BYTES, parse
 from streamprof.readers.xla.program import RIGHT_FILE, allocated_bytes

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
 
 MAX_MESSAGE_BYTES = 2**31 - 1  # protobuf's own limit
 VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"  # as a pattern, to recognise a file by its first bytes
@@ -141,7 +141,7 @@ FIELDS = {
 
 @cache
 def classes() -> dict[str, Any]:
-    from streamprof.protos import message_classes
+    from streamprof.base.protos import message_classes
 
     return message_classes("xla", FIELDS)
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
+from streamprof.base.version import LOG_VERSION
 from streamprof.events import Event, Frame, Header, Note, Stack, TensorProduce, TensorRelease
-from streamprof.readers.source import ReadOptions, Source
+from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.xla import dump, shapes
 from streamprof.readers.xla.messages import MAX_MESSAGE_BYTES, VARINT, parse, parse_if_whole
 from streamprof.readers.xla.program import RIGHT_FILE, Buffer, Program, anomalies
 from streamprof.readers.xla.simulation import Simulation
-from streamprof.version import LOG_VERSION
 
 # A module starts with its name, its entry's name, and a computation that starts with its own.
 _NAME = rb"%b[ -~]{1,4000}" % VARINT

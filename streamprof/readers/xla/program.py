@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from streamprof.errors import InputError
+from streamprof.base.errors import InputError
 from streamprof.events import Anomaly
 from streamprof.readers.xla import shapes
 

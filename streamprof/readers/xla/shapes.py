@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from streamprof.dtypes import whole_bytes
+from streamprof.base.dtypes import whole_bytes
 
 TUPLE, OPAQUE, TOKEN, BUFFER = 13, 14, 17, 34
 POINTER_BYTES = 8

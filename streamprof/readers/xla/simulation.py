@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from streamprof.base.units import format_size, plural
 from streamprof.readers.xla.program import Allocation, Buffer, Program
-from streamprof.units import format_size, plural
 
 ALLOC, FREE, SHARE_WITH = 0, 1, 2
 

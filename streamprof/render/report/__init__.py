@@ -8,10 +8,10 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
-from streamprof.files import dump_json
+from streamprof.base.files import dump_json
+from streamprof.base.version import GENERATOR
 from streamprof.render.report.model import page_data
 from streamprof.snapshot import Snapshot
-from streamprof.version import GENERATOR
 
 # They share one scope, and each uses only those before it.
 _SCRIPTS = (

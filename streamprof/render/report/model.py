@@ -8,16 +8,16 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from streamprof.files import dump_json
-from streamprof.frames import describe, origin
-from streamprof.render.axes import AddressAxis, Band, flow_spans
-from streamprof.render.chunks_svg import shade_limits
+from streamprof.base.files import dump_json
+from streamprof.base.text import printable, shorten
+from streamprof.events.frames import describe, origin
 from streamprof.render.report.sections import Section
-from streamprof.render.summary import caveats, devices_by_peak, oom_line, overview, place
+from streamprof.render.svg.axes import AddressAxis, Band, flow_spans
+from streamprof.render.svg.chunks import shade_limits
+from streamprof.render.text.summary import caveats, devices_by_peak, oom_line, overview, place
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.history import Timeline
 from streamprof.snapshot.holdings import Holdings
-from streamprof.text import printable, shorten
 
 MAX_DATA_BYTES = 4_900_000  # leaves room for the page itself within 5 MiB
 AXIS_HEIGHT = 420

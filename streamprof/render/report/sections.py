@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from streamprof.render import plan_text, ranks
-from streamprof.render.heap_svg import heap_svg
-from streamprof.render.ranks_svg import ranks_svg
-from streamprof.text import printable, shorten
+from streamprof.base.text import printable, shorten
+from streamprof.render.svg.heap import heap_svg
+from streamprof.render.svg.job import ranks_svg
+from streamprof.render.text import job as ranks
+from streamprof.render.text import plan as plan_text
 
 if TYPE_CHECKING:
-    from streamprof.analysis.ranks import Ranks
+    from streamprof.compare.job import Ranks
     from streamprof.snapshot.heap import HeapObject, HeapView
     from streamprof.snapshot.operators import OperatorTable
     from streamprof.snapshot.plan import Entry, Plans

@@ -1,1 +1,0 @@
-"""Findings, comparisons and models, built on the live state and on snapshots."""

@@ -1,1 +1,0 @@
-"""The causes that `diagnose` can name, one to a module."""

@@ -1,0 +1,1 @@
+"""Errors, units, files and text. Nothing here knows of events."""

@@ -1,0 +1,1 @@
+"""Functions of snapshots: differences, budgets, the ranks of a job and the runs of a sweep."""

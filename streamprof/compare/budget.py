@@ -1,0 +1,154 @@
+"""Holds a run against its memory budget."""
+
+from decimal import Decimal, InvalidOperation
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from streamprof.base.text import shorten
+from streamprof.base.units import format_size, parse_size
+from streamprof.compare.diff import DeviceDiff, diff_peaks
+from streamprof.findings.words import site_name, top_holder
+from streamprof.snapshot import Snapshot
+
+
+class Tolerance(NamedTuple):
+    """How far a peak may rise over its baseline."""
+
+    percent: Decimal = Decimal(0)
+    bytes: int = 0
+
+    def limit(self, baseline: int) -> int:
+        return baseline + int(baseline * self.percent / 100) + self.bytes
+
+
+def parse_tolerance(text: str) -> Tolerance:
+    hint = f"{text!r} is not a tolerance; write it like 5% or 100MiB"
+    if text.strip().endswith("%"):
+        try:
+            percent = Decimal(text.strip()[:-1])
+        except InvalidOperation as error:
+            raise ValueError(hint) from error
+        if not percent.is_finite() or not 0 <= percent <= 10**6:
+            raise ValueError(hint)
+        return Tolerance(percent=percent)
+    try:
+        size, bare = parse_size(text), not text.strip()[-1].isalpha()
+    except ValueError as error:
+        raise ValueError(hint) from error
+    # A bare 5 or 0.05 could be a share as well as bytes.
+    if bare and size <= 100 and text.strip(" 0."):
+        raise ValueError(hint)
+    return Tolerance(bytes=size)
+
+
+class Budget(NamedTuple):
+    max_peak: int | None = None
+    no_leaks: bool = False
+    baseline: Snapshot | None = None
+    tolerance: Tolerance = Tolerance()
+    device: str | None = None  # every device, if absent
+
+
+class Breach(Struct):
+    """One rule that one device broke. For a leak, the figures are bytes a step."""
+
+    rule: str
+    device: str
+    limit: int
+    actual: int
+    sentence: str
+
+
+def why_unfit(snapshot: Snapshot, device: str | None = None) -> str | None:
+    """Why the run's peak may be too low to pass any check, if it may be."""
+    used = [name for name, result in snapshot.devices.items() if result.peak.count]
+    status = snapshot.session.status if snapshot.session else None
+    if not snapshot.complete:
+        return "it is incomplete, since part of it was cut off or unreadable; record it again"
+    if not used:
+        return "it holds no tensors; check that memory was recorded"
+    if status == "unknown":
+        return "it is incomplete, since its session began and never ended; let the run finish"
+    if status == "failure":
+        return "it is incomplete, since its run ended in failure; check a run that succeeds"
+    if device is not None and device not in used:
+        return f"it has no tensors on {device}; choose from {shorten(', '.join(used), 200)}"
+    return None
+
+
+def breaches(snapshot: Snapshot, budget: Budget) -> list[Breach]:
+    """Every breach, rule by rule, and the worst device first."""
+    found = []
+    if budget.max_peak is not None:
+        found.append(_over_limit(snapshot, budget.max_peak))
+    if budget.baseline is not None:
+        found.append(_over_baseline(snapshot, budget.baseline, budget.tolerance))
+    if budget.no_leaks:
+        found.append(_leaking(snapshot))
+    return [
+        breach
+        for of_rule in found
+        for breach in sorted(of_rule, key=lambda breach: breach.limit - breach.actual)
+        if budget.device in (None, breach.device)
+    ]
+
+
+def _exact(size: int) -> str:
+    return format_size(size) + (f" ({size:,} bytes)" if size >= 1024 else "")
+
+
+def _top_holder(snapshot: Snapshot, device: str) -> str:
+    return f"; the top holder is {top_holder(snapshot.devices[device].peak)}"
+
+
+def _over_limit(snapshot: Snapshot, limit: int) -> list[Breach]:
+    return [
+        Breach(
+            "max_peak",
+            name,
+            limit,
+            device.peak.bytes,
+            f"{name} peaked at {_exact(device.peak.bytes)}, over the limit of {_exact(limit)}"
+            f"{_top_holder(snapshot, name)}.",
+        )
+        for name, device in snapshot.devices.items()
+        if device.peak.bytes > limit
+    ]
+
+
+def _over_baseline(snapshot: Snapshot, baseline: Snapshot, tolerance: Tolerance) -> list[Breach]:
+    return [
+        Breach(
+            "baseline",
+            name,
+            limit,
+            diff.after,
+            f"{name} peaked at {_exact(diff.after)}, over the limit of {_exact(limit)} from a "
+            f"baseline of {format_size(diff.before)}{_top_holder(snapshot, name)}{_grown(diff)}.",
+        )
+        for name, diff in diff_peaks(baseline, snapshot).items()
+        if diff.after > (limit := tolerance.limit(diff.before))
+    ]
+
+
+def _grown(diff: DeviceDiff) -> str:
+    for changes in (diff.by_line, diff.by_scope, diff.by_name):
+        most = max(changes, key=lambda row: row.change, default=None)
+        if most and most.key and most.change > 0:
+            return f"; {shorten(most.key, 120)} grew most, by {format_size(most.change)}"
+    return ""
+
+
+def _leaking(snapshot: Snapshot) -> list[Breach]:
+    found = []
+    for name in snapshot.devices:
+        leaks = [f for f in snapshot.findings if f.kind == "leak" and f.device == name]
+        if leaks:
+            rate, top = sum(leak.bytes_per_step or 0 for leak in leaks), leaks[0]
+            sentence = (
+                f"{name} leaks {_exact(rate)} a step, where no leak is allowed; the top holder is "
+                f"{format_size(top.bytes)} from {site_name(top.scope or '', top.line or '')}."
+            )
+            found.append(Breach("no_leaks", name, 0, rate, sentence))
+    return found

@@ -1,0 +1,232 @@
+"""The ranks of one job, side by side."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from streamprof.base.paths import rotated_from
+from streamprof.base.text import shorten
+from streamprof.base.units import plural
+from streamprof.base.version import GENERATOR
+from streamprof.compare.diff import HoldingsDiff, diff_holdings
+from streamprof.compare.digest import Digest, Failure, Unreadable, wall_time
+from streamprof.compare.rank_numbers import ranks_in_names
+from streamprof.compare.tally import Tally
+from streamprof.snapshot import Session
+from streamprof.snapshot.history import Timeline
+
+MAX_MISSING = 4096
+
+RankFrom = Literal["content", "name", "order"]
+Alignment = Literal["wall", "shared", "start"]
+
+
+class Rank(Struct):
+    """One file. `peak_t` is on its own clock; add `offset` to get the time in the job."""
+
+    rank: int
+    rank_from: RankFrom
+    file: str
+    source: str | None
+    measure: str | None
+    device: str | None
+    device_peaks: dict[str, int]
+    peak_bytes: int
+    peak_t: int
+    peak_step: int | None
+    peak_scope: str
+    live_bytes: int
+    reserved_bytes: int | None
+    status: str
+    last_step: int | None
+    oom_count: int
+    first_oom: Failure | None
+    clock: str
+    offset: int
+    start: int
+    end: int
+    curve: Timeline
+    complete: bool
+    anomalies: dict[str, int]
+
+
+class Spread(Struct):
+    """Of the peaks. The median is a real rank's: the lower one, if there are two."""
+
+    min_bytes: int
+    median_bytes: int
+    max_bytes: int
+
+
+class Ranks(Tally):
+    """One job. Where no file could be read, there are no ranks."""
+
+    generator: str = GENERATOR
+    ranks: list[Rank] = field(default_factory=list)
+    worst_rank: int | None = None
+    median_rank: int | None = None
+    spread: Spread | None = None
+    spread_bytes: int = 0  # the highest peak less the lowest
+    worst_over_median: HoldingsDiff | None = None  # `before` is the median, `after` the worst
+    first_oom_rank: int | None = None
+    first_stopped_rank: int | None = None
+    world_size: int | None = None
+    missing_ranks: list[int] = field(default_factory=list)
+    clock: str = "ns"
+    alignment: Alignment = "start"
+
+    def timed(self) -> list[Rank]:
+        """Those on the job's clock; a compiled module among recorded traces is not."""
+        return [rank for rank in self.ranks if rank.clock == self.clock]
+
+    def by_peak(self) -> list[Rank]:
+        """The highest first; of equals, the lowest rank."""
+        return sorted(self.ranks, key=lambda rank: -rank.peak_bytes)
+
+    def worst_and_median(self) -> tuple[Rank, Rank]:
+        ordered = self.by_peak()
+        return ordered[0], ordered[len(ordered) // 2]
+
+    def ran_out(self) -> list[tuple[Rank, Failure]]:
+        """The earliest first."""
+        failed = [(rank, rank.first_oom) for rank in self.ranks if rank.first_oom]
+        return sorted(failed, key=lambda pair: pair[1].t + pair[0].offset)
+
+    def stopped_first(self) -> Rank | None:
+        """Of the ranks that did not end in success. None if nothing sets one apart."""
+        timed = self.timed()
+        suspects = [rank for rank in timed if rank.status != "success"]
+        first = min(suspects, key=lambda rank: rank.end + rank.offset, default=None)
+        ends = {rank.end + rank.offset for rank in timed}
+        return None if len(ends) == 1 and len(suspects) == len(timed) else first
+
+
+def _numbered(files: Mapping[str, Digest], others: Sequence[str]) -> list[tuple[int, RankFrom]]:
+    """The names of unreadable files help to find the number that tells the files apart."""
+    guesses = ranks_in_names(list(files))
+    if None in guesses and others:
+        guesses = ranks_in_names([*files, *others])
+    known = [
+        guess if digest.rank is None else digest.rank
+        for digest, guess in zip(files.values(), guesses, strict=False)
+    ]
+    taken = set(known)
+    free = (number for number in count() if number not in taken)
+    return [
+        (next(free), "order") if rank is None else (rank, "name" if d.rank is None else "content")
+        for d, rank in zip(files.values(), known, strict=True)
+    ]
+
+
+def _earlier_runs(numbers: Mapping[str, tuple[int, RankFrom]]) -> list[str]:
+    """Rotated files that have the rank of the file which took their place."""
+    ranks: dict[Path | None, int] = {Path(name): rank for name, (rank, _) in numbers.items()}
+    return [name for name in numbers if ranks.get(rotated_from(Path(name))) == numbers[name][0]]
+
+
+def _aligned(digests: Sequence[Digest]) -> tuple[Alignment, list[int]]:
+    """What to add to each trace's times, so that they count from the job's start."""
+    walls = [wall_time(d.start, (d.session or Session()).start_time_secs) for d in digests]
+    known = [wall for wall in walls if wall is not None]
+    if len(known) == len(digests):
+        began = min(known)
+        # The rank that began first keeps the times that `replay` shows for it.
+        first = digests[known.index(began)]
+        began -= first.start - first.origin
+        return "wall", [wall - began - d.start for wall, d in zip(known, digests, strict=True)]
+    starts = [digest.start for digest in digests]
+    longest = max(digest.end - digest.start for digest in digests)
+    # Clocks that count from the boot of different hosts lie much further apart than this.
+    if max(starts) - min(starts) <= longest:
+        return "shared", [-min(digest.origin for digest in digests)] * len(digests)
+    return "start", [-digest.origin for digest in digests]
+
+
+def _row(file: str, digest: Digest, number: tuple[int, RankFrom], offset: int) -> Rank:
+    own: dict[str, Any] = {
+        "rank": number[0],
+        "rank_from": number[1],
+        "file": file,
+        "offset": offset,
+    }
+    own["status"] = digest.session.status if digest.session else "unknown"
+    shared = {name: getattr(digest, name) for name in Rank.__struct_fields__ if name not in own}
+    return Rank(**(shared | own))
+
+
+def compare_ranks(files: Mapping[str, Digest], unreadable: Sequence[Unreadable] = ()) -> Ranks:
+    """`files` are keyed by the name to show, from which a rank may have to be read."""
+    result = Ranks()
+    for file in unreadable:
+        result.skip(file)
+    if not files:
+        return result
+    numbers = dict(zip(files, _numbered(files, [file.file for file in unreadable]), strict=True))
+    if earlier := _earlier_runs(numbers):
+        files = {name: digest for name, digest in files.items() if name not in earlier}
+        result.notes.append(f"Passed over as earlier runs: {shorten(', '.join(earlier), 200)}")
+    for name, digest in files.items():
+        result.count(name, digest)
+    result.clock = min(digest.clock for digest in files.values())  # "ns" wherever there is any
+    timed = {name: d for name, d in files.items() if d.clock == result.clock and d.events}
+    offsets = {}
+    if timed:
+        result.alignment, found = _aligned(list(timed.values()))
+        offsets = dict(zip(timed, found, strict=True))
+    rows = (
+        _row(name, digest, numbers[name], offsets.get(name, -digest.origin))
+        for name, digest in files.items()
+    )
+    result.ranks = sorted(rows, key=lambda row: row.rank)
+
+    worst, median = result.worst_and_median()
+    lowest = min(row.peak_bytes for row in result.ranks)
+    result.worst_rank, result.median_rank = worst.rank, median.rank
+    result.spread = Spread(lowest, median.peak_bytes, worst.peak_bytes)
+    result.spread_bytes = worst.peak_bytes - lowest
+    result.worst_over_median = diff_holdings(*(files[r.file].holdings() for r in (median, worst)))
+    result.first_oom_rank = next((rank.rank for rank, _ in result.ran_out()), None)
+    stopped = result.stopped_first()
+    result.first_stopped_rank = stopped.rank if stopped else None
+    _account_for_ranks(result, max(digest.world_size or 0 for digest in files.values()))
+    _explain(result)
+    return result
+
+
+def _account_for_ranks(result: Ranks, world_size: int) -> None:
+    seen = Counter(row.rank for row in result.ranks)
+    if world_size > 0:
+        result.world_size = world_size
+        looked_at = range(min(world_size, len(seen) + MAX_MISSING))
+        result.missing_ranks = [rank for rank in looked_at if rank not in seen]
+    if len(result.ranks) > 1:
+        result.guessed(
+            "unknown_rank",
+            sum(row.rank_from == "order" for row in result.ranks),
+            "neither content nor name gave a file's rank, so it was numbered in name order",
+        )
+    repeated = [rank for rank, files in seen.items() if files > 1]
+    result.guessed(
+        "duplicate_rank",
+        len(result.ranks) - len(seen),
+        f"rank {min(repeated, default=0)} has several files, and each counts; a glob can pick one",
+    )
+
+
+def _explain(result: Ranks) -> None:
+    measures = sorted({row.measure for row in result.ranks if row.measure})
+    if len(measures) > 1:
+        result.notes.append(f"The files count different bytes: {'; '.join(measures)}.")
+    if result.alignment == "start" and len(result.timed()) > 1:
+        result.notes.append(
+            "The files share no clock, so each rank's time counts from its own start, "
+            "and the order of events across ranks is uncertain."
+        )
+    if untimed := len(result.ranks) - len(result.timed()):
+        result.notes.append(
+            f"Program points are not times, so the time axis leaves out {plural(untimed, 'file')}."
+        )

@@ -1,0 +1,1 @@
+"""Tensors that are live at the peak, but past their last use."""

@@ -1,0 +1,56 @@
+"""Finds a tensor that is replaced by ever larger ones, in a run without step marks.
+
+Only the newest of them is live, so the others are looked up among the flow's chunks.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+
+from streamprof.findings.leaks.evidence import FEWEST_REGROWTHS, Leak, regrowth
+from streamprof.findings.leaks.growth import steady_growth
+from streamprof.ledger.stacks import StackTable
+from streamprof.ledger.tensor import Tensor
+from streamprof.snapshot.history import Chunk
+
+_Key = tuple[str, int | None, str]  # scope, stack and name
+
+
+def regrown_leaks(
+    chunks: Iterable[Chunk], live: Iterable[Tensor], stacks: StackTable
+) -> Iterator[tuple[Leak, int]]:
+    """Each such tensor of `live`, which comes oldest first, and when it began to grow."""
+    lines: dict[_Key, list[Chunk]] = defaultdict(list)
+    for chunk in chunks:
+        if not chunk.view:
+            lines[chunk.scope, chunk.stack, chunk.name].append(chunk)
+    newest = {(tensor.scope, tensor.event.stack, tensor.name): tensor for tensor in live}
+    for key, tensor in newest.items():
+        line = [chunk for chunk in lines.get(key, ()) if chunk.start <= tensor.event.t]
+        line.sort(key=lambda chunk: (chunk.start, chunk.size))
+        first = _start_of_growth(line)
+        rises = [after.size - before.size for before, after in pairwise(line[first:])]
+        if len(rises) < FEWEST_REGROWTHS or line[-1].size != tensor.size:
+            continue
+        # Sequence lengths that rise for a while have been this high before.
+        if any(2 * chunk.size > tensor.size for chunk in line[:first]):
+            continue
+        if growth := steady_growth(range(len(rises)), rises, len(rises) - 1):
+            pattern = "With no step marks to go by, each replacement counts as a step. "
+            pattern += regrowth(len(rises), tensor.size)
+            scope, source = tensor.account.scope, stacks.line(tensor.event.stack)
+            leak = Leak(scope, source, tensor.size, growth.rate, pattern, tensor, regrown=True)
+            yield leak, line[first].start
+
+
+def _start_of_growth(line: Sequence[Chunk]) -> int:
+    """From where on each chunk is larger than the one before, and takes over from it."""
+    first = max(len(line) - 1, 0)
+    while first and _replaces(line[first], line[first - 1]):
+        first -= 1
+    return first
+
+
+def _replaces(new: Chunk, old: Chunk) -> bool:
+    lived = old.end - old.start
+    return new.size > old.size and not old.live and 2 * (new.start - old.end) <= lived

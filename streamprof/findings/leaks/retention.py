@@ -1,0 +1,192 @@
+"""What each site keeps from one step to the next.
+
+A site is a scope and a source line. Its live bytes are filed under the step that made them, next
+to the longest time for which it has kept anything that it later freed. Bytes older than that are
+not explained by a queue, a cache or a garbage collector.
+
+The books stand as of the last step mark, so that a program's clean-up does not hide its leak.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from typing import NamedTuple
+
+from streamprof.base.text import OTHER
+from streamprof.events import Step
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState, ScopeAccount, Tensor
+
+MAX_SITES = 2**14
+_MAX_RISES = 128
+# Later than this, the books wait for so many tensors or steps, which keeps tiny steps cheap.
+_EVERY_STEP_UNTIL = 1024
+_SPACING = 128
+
+
+class Rise(NamedTuple):
+    """The net change of a site's live tensors in one step."""
+
+    step: int
+    bytes: int
+    tensors: int
+
+
+class Site:
+    def __init__(self, example: Tensor, line: str) -> None:
+        self.account = example.account
+        self.line = line
+        self.example = example  # the largest that it has kept of its latest step
+        self.example_born = -1
+        self.bytes = 0
+        self.cohorts: dict[int, int] = {}  # live bytes, by the step that made them
+
+        self.longest_life = 0  # in steps, of the tensors that it has freed
+        self._longest_born = -1
+        self._runner_up = 0
+        self.last_collection = -1  # the last step that freed anything older than one step
+
+        self.rises: list[Rise] = []  # since its bytes last fell
+        self.earlier_high = 0  # the most bytes before that fall
+
+    @property
+    def lifetime(self) -> int:
+        """For how many steps it keeps what it frees in the end. One stray does not count."""
+        return max(self._runner_up, min(self.longest_life, 1))
+
+    def freed(self, size: int, born: int, died: int) -> None:
+        if left := self.cohorts[born] - size:
+            self.cohorts[born] = left
+        else:
+            del self.cohorts[born]
+        life = died - born
+        if life > 1:
+            self.last_collection = died
+        if life > self.longest_life:
+            if born != self._longest_born:
+                self._runner_up = self.longest_life
+            self.longest_life, self._longest_born = life, born
+        elif life > self._runner_up and born != self._longest_born:
+            self._runner_up = life
+
+    def changed(self, step: int, size: int, tensors: int) -> None:
+        if size < 0:
+            self.earlier_high = max(self.earlier_high, self.bytes)
+            self.rises.clear()
+        else:
+            self.rises.append(Rise(step, size, tensors))
+            del self.rises[:-_MAX_RISES]
+        self.bytes += size
+
+
+class Retention(Handler):
+    """Steps are counted from 0 in the order of their marks, whatever numbers those carry."""
+
+    def __init__(self, live: LiveState) -> None:
+        self._live = live
+        self.marks = 0
+        self.finished = 0  # the steps that the books cover
+        self.sites: dict[tuple[ScopeAccount, str], Site] = {}
+        # By step: bytes from before the first step that it freed.
+        self.older_freed: dict[DeviceState, deque[tuple[int, int]]] = defaultdict(
+            lambda: deque(maxlen=_MAX_RISES)
+        )
+
+        self._serial = 0  # of the last tensor that the books cover
+        self._step_ends: list[int] = []  # the serials that end the steps since then
+        self._by_stack: dict[tuple[ScopeAccount, int | None], Site] = {}
+        self._kept: dict[int, tuple[Site, int]] = {}  # site and step of birth, by serial
+        self._deaths: list[tuple[Site, int, int, int]] = []
+        self._older: Counter[DeviceState] = Counter()
+
+    def on_step(self, event: Step) -> None:
+        self.marks += 1
+        serial = self._live.serial
+        if self.marks == 1:
+            self._serial = serial
+            self._live.settle()
+            self._live.survivor_listeners.append(self)
+            return
+        ends = self._step_ends
+        ends.append(serial)
+        if (
+            serial - self._serial >= _SPACING
+            or len(ends) >= _SPACING
+            or self.marks <= _EVERY_STEP_UNTIL
+        ):
+            self._close_books()
+
+    def survived(self, tensors: list[Tensor]) -> None:
+        """Snapshots cause this at any moment, so survivors are fetched at step marks instead."""
+
+    def survivor_freed(self, tensor: Tensor) -> None:
+        if kept := self._kept.pop(tensor.serial, None):
+            self._deaths.append((kept[0], tensor.size, kept[1], self.marks - 1))
+        elif tensor.serial <= self._serial:
+            self._older[tensor.account.device] += tensor.size
+
+    def _close_books(self) -> None:
+        live, ends = self._live, self._step_ends
+        survivors = list(live.owners(self._serial))
+        if survivors or self._deaths or self._older:  # most steps leave all as it was
+            self._book(survivors)
+        self.finished += len(ends)
+        self._serial = live.serial
+        ends.clear()
+
+    def _book(self, survivors: list[Tensor]) -> None:
+        live, ends, first = self._live, self._step_ends, self.finished
+        changes: dict[Site, list[int]] = {}
+        for site, size, born, died in self._deaths:
+            site.freed(size, born, died)
+            change = changes.setdefault(site, [0, 0])
+            change[0] -= size
+            change[1] -= 1
+        self._deaths.clear()
+        for tensor in survivors:
+            size = tensor.size
+            if not size or tensor.event.preexisting:
+                continue
+            site = self._by_stack.get((tensor.account, tensor.event.stack)) or self._site(tensor)
+            born = first + bisect_left(ends, tensor.serial)
+            site.cohorts[born] = site.cohorts.get(born, 0) + size
+            if (born, size) > (site.example_born, site.example.size):
+                site.example, site.example_born = tensor, born
+            self._kept[tensor.serial] = site, born
+            change = changes.setdefault(site, [0, 0])
+            change[0] += size
+            change[1] += 1
+        if survivors:
+            live.settle()  # so that their frees are reported
+
+        last = first + len(ends) - 1
+        for site, (size, tensors) in changes.items():
+            if size:
+                site.changed(last, size, tensors)
+        for device, size in self._older.items():
+            self.older_freed[device].append((last, size))
+        self._older.clear()
+
+    def _key(self, tensor: Tensor) -> tuple[ScopeAccount, str]:
+        return tensor.account, self._live.stacks.line(tensor.event.stack)
+
+    def _site(self, tensor: Tensor) -> Site:
+        key = self._key(tensor)
+        if key not in self.sites and len(self.sites) >= MAX_SITES:
+            key = tensor.account, OTHER
+        if key not in self.sites:
+            self.sites[key] = Site(tensor, key[1])
+        if len(self._by_stack) >= MAX_SITES:
+            self._by_stack.clear()
+        site = self._by_stack[tensor.account, tensor.event.stack] = self.sites[key]
+        return site
+
+    def open_changes(self) -> Counter[Site]:
+        """The net bytes that known sites have gained since the books were closed."""
+        changes: Counter[Site] = Counter()
+        for site, size, _, _ in self._deaths:
+            changes[site] -= size
+        for tensor in self._live.owners(self._serial):
+            if not tensor.event.preexisting and (known := self.sites.get(self._key(tensor))):
+                changes[known] += tensor.size
+        return changes

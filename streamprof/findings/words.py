@@ -1,0 +1,75 @@
+"""Phrases that findings share."""
+
+from operator import itemgetter
+
+from streamprof.base.text import shorten
+from streamprof.base.units import format_size
+from streamprof.ledger.stacks import StackTable
+from streamprof.ledger.tensor import Tensor
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings, TensorInfo
+
+_WIDTH = 120
+_HOLDER_WIDTH = 64
+_CALLERS = 3
+
+
+def site_name(scope: str, line: str) -> str:
+    scope, line = shorten(scope, _WIDTH), shorten(line, _WIDTH)
+    if scope and line:
+        return f"{line} in {scope}"
+    return line or scope or "code outside any scope"
+
+
+def about_tensor(tensor: Tensor | TensorInfo) -> str:
+    """Such as `logits (float32[8, 512], 16.0 KiB)`."""
+    info = tensor.info() if isinstance(tensor, Tensor) else tensor
+    name = shorten(info.name or info.op or f"tensor {info.id}", _WIDTH)
+    layout = "" if info.shape is None else f"{info.dtype or ''}{list(info.shape)}, "
+    return f"{name} ({shorten(layout, _WIDTH)}{format_size(info.size)})"
+
+
+def callers(stacks: StackTable, tensor: Tensor) -> list[str]:
+    """The line that makes a tensor is often not the one that keeps it."""
+    frames = stacks.frames(tensor.event.stack)[1 : 1 + _CALLERS]
+    lines = [
+        shorten(f"{frame.file}:{frame.line} ({frame.name})", _HOLDER_WIDTH) for frame in frames
+    ]
+    return [f"Called from {', from '.join(lines)}."] if lines else []
+
+
+def holder_lines(held: Holdings, rows: int) -> list[str]:
+    """A sentence for each attribution that says something."""
+    lines = []
+    for field, title, unnamed in ATTRIBUTIONS:
+        table = getattr(held, field)
+        if set(table) - {"", "preexisting"} and held.bytes:
+            parts = (
+                f"{shorten(key, _HOLDER_WIDTH) or unnamed} {_share(size, held)}"
+                for key, size in list(table.items())[:rows]
+                if 100 * size >= held.bytes or size == max(table.values())
+            )
+            lines.append(f"By {title}: {'; '.join(parts)}.")
+    return lines
+
+
+def top_holder(held: Holdings) -> str:
+    """The scope that holds the most, or the line where there are no scopes, and its chief part."""
+    by_line = not any(held.by_scope) and any(held.by_line)
+    table = held.by_line if by_line else held.by_scope
+    key, size = max(table.items(), key=itemgetter(1), default=("", held.bytes))
+    words = f"{shorten(key, _WIDTH) or 'code outside any scope'}, with {_share(size, held)}"
+    groups = (g for g in held.groups if (g.line if by_line else g.scope) == key)
+    if (chief := next(groups, None)) and (label := chief.name or ("" if by_line else chief.line)):
+        words += f", led by {shorten(label, _WIDTH)}"
+    return words
+
+
+def _share(size: int, held: Holdings) -> str:
+    return f"{format_size(size)} ({size / held.bytes:.0%})"
+
+
+def when(snapshot: Snapshot, t: int, step: int | None, scope: str, line: str = "") -> str:
+    parts = [f"at {snapshot.moment(t)}", "" if step is None else f"step {step}"]
+    parts.append(f"in {shorten(scope, _WIDTH)}" if scope else "")
+    return ", ".join(filter(None, [*parts, shorten(line, _WIDTH)]))

@@ -1,0 +1,1 @@
+"""The collector and the live set: events in, batches of lifetimes out."""

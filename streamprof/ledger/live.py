@@ -1,0 +1,338 @@
+"""The ledger of live tensors, which the other handlers read.
+
+This is the hot path. Most tensors die young, so an event costs a few dictionary operations
+here, and other handlers learn of it in the cheapest way that serves them:
+
+- `batch_listeners` get a device's finished lifetimes, hundreds at a time, for NumPy;
+- `survivor_listeners` get only the tensors that are still live when someone calls `settle`;
+- `watchers` get every allocation and free at once, and should join only when the input needs it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
+from operator import attrgetter
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from streamprof.base.errors import InputError
+from streamprof.base.text import OTHER
+from streamprof.events import DeviceInfo, Step, TensorDeclare, TensorProduce, TensorRelease
+from streamprof.events.base import INT64_MAX, NO_TIME, TimedEvent
+from streamprof.events.tensors import PlainProduce
+from streamprof.ledger.declarations import Declarations
+from streamprof.ledger.extent import ADDRESS_LIMIT, extent_of
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.scopes import ScopeNode, ScopeStacks, fold_counters
+from streamprof.ledger.stacks import StackTable
+from streamprof.ledger.tensor import Clock, DeviceState, ScopeAccount, Tensor, category_of
+from streamprof.snapshot import Device, Snapshot
+from streamprof.snapshot.anomalies import Anomalies
+
+MAX_DEVICES = 256
+MAX_PENDING = 2**16
+MAX_CATEGORIES = 16  # curves in the timeline
+
+BOOKED_KINDS = (TensorDeclare, TensorProduce, TensorRelease)
+
+Dispatch = Mapping[type, Callable[[Any], None]]
+
+
+class Watcher(Protocol):
+    def allocated(self, tensor: Tensor) -> None: ...
+    def freed(self, tensor: Tensor) -> None: ...
+
+
+class SurvivorListener(Protocol):
+    def survived(self, tensors: list[Tensor]) -> None: ...
+    def survivor_freed(self, tensor: Tensor) -> None: ...
+
+
+class LiveState(Handler):
+    def __init__(self) -> None:
+        self.clock = Clock()
+        self.anomalies = Anomalies()
+        self.scopes = ScopeStacks(self.anomalies)
+        self.names = Declarations(self.anomalies)
+        self.stacks = StackTable(self.anomalies)
+        self.devices: dict[str, DeviceState] = {}
+        self.tensors: dict[int, Tensor] = {}  # by id, in the order of birth, views too
+        self.pending: dict[int, Tensor] = {}  # released, but not yet reusable; by id
+        self.categories: dict[str | None, int] = {None: 0}
+        self.step: int | None = None
+        self.serial = 0
+
+        self.batch_listeners: list[Callable[[DeviceState], None]] = []
+        self.survivor_listeners: list[SurvivorListener] = []
+        self.watchers: list[Watcher] = []
+        self.begin_slice: Callable[[int], int] = lambda now: INT64_MAX  # gives the slice's end
+
+        self._slice_end = NO_TIME
+        self._settled_serial = 0
+        self._orphans: dict[int, Tensor] = {}  # released, but kept by a view; by serial
+
+    def __del__(self) -> None:
+        for device in self.devices.values():
+            device.drop_tensors()
+
+    def device(self, name: str) -> DeviceState:
+        if name not in self.devices:
+            if len(self.devices) >= MAX_DEVICES:
+                raise InputError(f"more than {MAX_DEVICES} devices; write one log for each process")
+            self.devices[name] = DeviceState(name)
+        return self.devices[name]
+
+    def on_device(self, event: DeviceInfo) -> None:
+        device = self.device(event.device)
+        device.capacity = event.capacity or device.capacity
+        device.model = event.model or device.model
+
+    def on_step(self, event: Step) -> None:
+        self.step = event.step
+
+    def apply(self, events: Sequence[Any], dispatch: Dispatch) -> None:  # noqa: C901
+        """Books declares, produces and releases, and dispatches every other event.
+
+        It is one loop because a call for each event would cost a fifth of a whole replay.
+        """
+        clock, tensors, watchers = self.clock, self.tensors, self.watchers
+        waiting, retiring, retired = self.names.waiting, self.names.retiring, self.names.retired
+        innermost, no_scope = self.scopes.innermost, self.scopes.root
+        now, slice_end = clock.now, self._slice_end
+        clock.events += len(events)
+        for event in events:
+            kind = type(event)
+            if kind is TensorDeclare:
+                t, tensor_id = event.t, event.id
+                now = t if t >= now else self._advance(event, now)[0]
+                # With another name, it is meant for the id's next tensor.
+                if tensor_id in tensors and tensors[tensor_id].given_name in ("", event.name):
+                    now, slice_end = self._advance(event, now)
+                    self._redeclare(tensors[tensor_id], event)
+                else:
+                    waiting[tensor_id] = event
+
+            elif kind is PlainProduce or kind is TensorProduce:
+                if event.t < now or (now := event.t) >= slice_end:
+                    now, slice_end = self._advance(event, now)
+                tensor_id = event.id
+                if tensor_id in tensors:
+                    self._release_older(tensor_id, now)
+                declaration = waiting.pop(tensor_id, None)
+                if declaration is None and (retiring or retired):
+                    declaration = self.names.recall(tensor_id)
+                node, name = innermost.get(event.tid, no_scope), event.device
+                if kind is TensorProduce:
+                    if event.scope is not None:
+                        node = self.scopes.named(event.scope)
+                    if event.base in tensors:
+                        name = tensors[event.base].device.name
+                account = node.accounts.get(name) or self._open_account(node, name)
+                self.serial = serial = self.serial + 1
+                size, device = event.size, account.device
+                tensor = tensors[tensor_id] = Tensor(
+                    event, declaration, size, event.addr, serial, node.path, account, self.step
+                )
+                if kind is TensorProduce or (declaration and declaration.category):
+                    if not self._place(tensor):
+                        continue
+                    size = tensor.size
+                    if tensor.category_code:
+                        device.count_category(tensor.category_code, size)
+                account.live_bytes = held = account.live_bytes + size
+                if held > account.peak_bytes:
+                    account.peak_bytes = held
+                device.live_bytes = total = device.live_bytes + size
+                if total > device.slice_high:
+                    device.slice_high = total
+                    if device.by_category:
+                        device.by_category_at_high = tuple(device.by_category)
+                if total > device.high_water:
+                    device.high_water = total
+                    if total > device.peak_bytes:
+                        device.set_peak(tensor)
+                if watchers:
+                    for watcher in watchers:
+                        watcher.allocated(tensor)
+
+            elif kind is TensorRelease:
+                if event.t < now or (now := event.t) >= slice_end:
+                    now, slice_end = self._advance(event, now)
+                freed = tensors.pop(event.id, None)
+                if freed is None:
+                    self.anomalies.repaired(
+                        "unknown_release", "a release named no live tensor and was ignored"
+                    )
+                    continue
+                if freed.declaration is not None:
+                    retiring.append(freed.declaration)
+                if event.pending:
+                    self._await_completion(freed)
+                if freed.shared and (freed := self._let_go(freed, now)) is None:
+                    continue
+                size, address, account = freed.size, freed.address, freed.account
+                account.live_bytes -= size
+                device = account.device
+                device.live_bytes = total = device.live_bytes - size
+                if total < device.slice_low:
+                    device.slice_low = total
+                if freed.category_code:
+                    device.by_category[freed.category_code] -= size
+                if address is None:
+                    freed.ended = now
+                    device.unplaced.append(freed)
+                else:
+                    device.finished.append(freed)
+                    device.boxes += (address, size, freed.event.t, now)
+                if freed.serial <= device.peak_serial:
+                    device.freed_since_peak.append(freed)
+                if freed.serial <= self._settled_serial:
+                    for listener in self.survivor_listeners:
+                        listener.survivor_freed(freed)
+                if watchers:
+                    freed.ended = now
+                    for watcher in watchers:
+                        watcher.freed(freed)
+
+            else:
+                t = event.t
+                if t == NO_TIME:
+                    clock.events -= 1
+                else:
+                    clock.now = now = t if t >= now else self._advance(event, now)[0]
+                dispatch[kind](event)
+        clock.now = now
+
+    def _advance(self, event: TimedEvent, now: int) -> tuple[int, int]:
+        """The event's time, which never runs backwards, and the end of its slice."""
+        if event.t < now:
+            self.anomalies.note("Times that ran backwards were raised to the latest one.")
+            event.t = now
+        if event.t >= self._slice_end:
+            self._slice_end = self.begin_slice(event.t)
+        return event.t, self._slice_end
+
+    def _release_older(self, tensor_id: int, now: int) -> None:
+        self.anomalies.repaired(
+            "duplicate_produce", "a live id was produced again; the older tensor was released"
+        )
+        self.apply([TensorRelease(now, tensor_id)], {})
+        self.clock.events -= 1
+
+    def _await_completion(self, tensor: Tensor) -> None:
+        if len(self.pending) >= MAX_PENDING:
+            self.pending = dict(list(self.pending.items())[MAX_PENDING // 2 :])
+            self.anomalies.note("Many pending releases never completed, and count as reusable.")
+        self.pending[tensor.event.id] = tensor
+
+    def _redeclare(self, tensor: Tensor, declaration: TensorDeclare) -> None:
+        """Takes a name or a category that became known only after the tensor's birth."""
+        if declaration.category is None:
+            declaration = replace(declaration, category=tensor.category)
+        elif tensor.event.category is not None:
+            tensor.event = replace(tensor.event, category=None)
+        tensor.declaration = declaration
+        old, new = tensor.category_code, self._category_code(tensor.category)
+        if tensor.counted and new != old:
+            tensor.category_code = new
+            tensor.device.count_category(old, -tensor.size)
+            tensor.device.count_category(new, tensor.size)
+
+    def _open_account(self, node: ScopeNode, device: str) -> ScopeAccount:
+        account = node.accounts[device] = self.device(device).account(fold_counters(node.path))
+        return account
+
+    def _category_code(self, category: str | None) -> int:
+        if category not in self.categories and len(self.categories) >= MAX_CATEGORIES:
+            category = OTHER
+        return self.categories.setdefault(category, len(self.categories))
+
+    def _place(self, tensor: Tensor) -> bool:
+        """Works out a tensor's category, extent and owner, and says whether it adds bytes."""
+        event = tensor.event
+        if category := category_of(event, tensor.declaration):
+            tensor.category_code = self.categories.get(category) or self._category_code(category)
+        if (
+            event.size is not None
+            and event.addr is not None
+            and event.addr < ADDRESS_LIMIT
+            and (event.strides, event.base, event.only) == (None, None, None)
+        ):
+            return True
+        address, size = extent_of(event, self.anomalies)
+        tensor.address = None if event.only == "count" else address
+        tensor.size = size or 0
+        base = None if event.base is None else self.tensors.get(event.base)
+        if base is not None and base is not tensor:
+            owner = tensor.owner = base.owner or base
+            owner.shared = True
+            owner.holders += 1
+            tensor.account = owner.account
+        elif event.only != "draw":
+            if event.base is not None:
+                self.anomalies.repaired(
+                    "unknown_base", "a view named no live base and was counted as its own memory"
+                )
+            elif size is None:
+                self.anomalies.repaired(
+                    "unknown_size",
+                    "a tensor had no size, nor a known dtype and a shape, and counts as 0 bytes",
+                    incomplete=True,
+                )
+            if tensor.address is None:
+                tensor.device.unplaced.append(tensor)
+            return True
+        tensor.shared, tensor.counted = True, False
+        if tensor.address is not None:
+            tensor.device.views[tensor.serial] = tensor
+        return False
+
+    def _let_go(self, holder: Tensor, t: int) -> Tensor | None:
+        """Takes one holder off shared memory. Returns its owner if that frees it."""
+        if holder.device.views.pop(holder.serial, None):
+            holder.device.finished.append(holder)
+            holder.device.boxes += (holder.address or 0, holder.size, holder.event.t, t)
+        owner = holder.owner or holder
+        owner.holders -= 1
+        if not owner.counted:
+            return None
+        if owner.holders == 0:
+            self._orphans.pop(owner.serial, None)
+            return owner
+        if holder is owner:
+            self._orphans[owner.serial] = owner
+        return None
+
+    def owners(self, after_serial: int = 0) -> Iterator[Tensor]:
+        """The tensors that hold memory now and were born after that serial, in no set order."""
+        if self.tensors:  # `popitem` drops the empty slots at the end, which we would walk again
+            self.tensors.setdefault(*self.tensors.popitem())
+        young = takewhile(lambda t: t.serial > after_serial, reversed(self.tensors.values()))
+        yield from filter(attrgetter("counted"), young)
+        yield from (tensor for tensor in self._orphans.values() if tensor.serial > after_serial)
+
+    def settle(self) -> None:
+        """Hands the tensors that have survived since the last call to `survivor_listeners`."""
+        survivors = sorted(self.owners(self._settled_serial), key=attrgetter("serial"))
+        self._settled_serial = self.serial
+        if survivors:
+            for listener in self.survivor_listeners:
+                listener.survived(survivors)
+
+    def flush(self) -> None:
+        """Hands each device's finished lifetimes to `batch_listeners`."""
+        for device in self.devices.values():
+            if device.finished or device.unplaced:
+                for listener in self.batch_listeners:
+                    listener(device)
+                device.begin_batch()
+
+    def report(self, snapshot: Snapshot) -> None:
+        snapshot.events = self.clock.events
+        snapshot.origin = self.clock.origin
+        if self.clock.started:
+            snapshot.start, snapshot.t = self.clock.start, self.clock.now
+        snapshot.devices = {
+            name: Device(live_bytes=state.live_bytes, capacity=state.capacity, model=state.model)
+            for name, state in self.devices.items()
+        }

@@ -1,1 +1,0 @@
-"""`ranks` and `runs`: finding many traces, and replaying them in parallel."""

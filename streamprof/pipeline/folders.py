@@ -1,0 +1,88 @@
+"""Finds the files that a folder or a glob stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from streamprof.base.errors import InputError
+from streamprof.base.files import is_our_result
+from streamprof.base.paths import (
+    STDIN,
+    AnyPath,
+    display_name,
+    files_below,
+    natural_order,
+    stem,
+    unreadable,
+)
+from streamprof.readers.tensorboard import is_event_file
+
+_RESULT_NAME = re.compile(r"(?:latest|snapshot-\d{6,})\.json|.*\.svg")
+
+
+class Inputs(NamedTuple):
+    root: Path  # the deepest folder that holds all that was asked for
+    traces: list[Path]
+    event_files: list[Path]  # TensorBoard's
+
+    def name(self, path: Path) -> str:
+        """The path below the root."""
+        return display_name(path.relative_to(self.root).as_posix())
+
+    def short_names(self) -> dict[Path, str]:
+        """Each trace's name, without its suffixes unless they are what tells it from another."""
+        by_stem: dict[str, list[Path]] = {}
+        for path in self.traces:
+            by_stem.setdefault(stem(self.name(path)), []).append(path)
+        return {
+            path: short if len(paths) == 1 else self.name(path)
+            for short, paths in by_stem.items()
+            for path in paths
+        }
+
+
+def is_pattern(location: AnyPath) -> bool:
+    return not os.path.lexists(location) and any(sign in str(location) for sign in "*?[")
+
+
+def names_many(location: str) -> bool:
+    """A folder, even one that is yet to be made, or a glob."""
+    folder = os.path.isdir(location) or location.endswith(("/", os.sep))
+    return location != STDIN and (folder or is_pattern(location))
+
+
+def _matches(location: AnyPath) -> list[Path]:
+    if str(location) == STDIN:
+        raise InputError("standard input is one trace; give a folder, a glob or files")
+    if is_pattern(location):
+        matches = glob.glob(os.fspath(location), recursive=True)
+        if not matches:
+            raise InputError(f"nothing matches {location}; check the pattern")
+        return [Path(os.path.abspath(match)) for match in matches]
+    try:
+        os.listdir(location) if os.path.isdir(location) else os.stat(location)
+    except OSError as error:
+        raise unreadable(location, error) from error
+    return [Path(os.path.abspath(location))]
+
+
+def find_inputs(locations: Sequence[AnyPath], *, saved_results: bool = True) -> Inputs:
+    """Folders are searched to any depth. What streamprof itself left in them is passed over.
+
+    With `saved_results`, folders that hold nothing else stand for their latest snapshots.
+    """
+    named = [path for location in locations for path in _matches(location)]
+    folders = {path for path in named if path.is_dir()}
+    root = Path(os.path.commonpath([path if path in folders else path.parent for path in named]))
+    found = {file for folder in folders for file in files_below(folder)}
+    found |= set(named) - folders
+    results = {path for path in found if _RESULT_NAME.fullmatch(path.name) and is_our_result(path)}
+    files = found - results
+    if saved_results and not files:
+        files = {path for path in results if path.name == "latest.json"}
+    ordered = sorted(files, key=lambda path: (natural_order(str(path)), path))
+    traces = [path for path in ordered if "tfevents" not in path.name]
+    return Inputs(root, traces, list(filter(is_event_file, ordered)))

@@ -1,0 +1,1 @@
+"""What a run would need if something were changed."""

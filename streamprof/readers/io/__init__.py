@@ -1,0 +1,1 @@
+"""Bytes, JSON and sorting, for readers of any format."""

@@ -1,0 +1,106 @@
+"""One input as a reader sees it: decompressed, and in UTF-8 if it is text."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from streamprof.base.errors import InputError
+from streamprof.base.paths import STDIN, display_name, unreadable
+from streamprof.events import Anomaly
+from streamprof.readers.io.decoding import BLOCK_BYTES, Blocks, Decoded
+
+HEAD_BYTES = 1024 * 1024
+
+Progress = Callable[[int, int | None], None]  # bytes read, and in all if known
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the caller asks of a reader. A reader ignores what does not apply to it."""
+
+    detail: bool = False  # emit every event in full, not just what memory figures need
+    module: str | None = None  # which compiled module or plan, where there are several
+    memory_space: int = 0
+    needs_memory: bool = True  # refuse a trace that was recorded without memory events
+
+
+class Source:
+    """`head` is the start of the content. Read the whole in one way, and once."""
+
+    def __init__(self, name: str, blocks: Blocks) -> None:
+        self.name = name
+        self._decoded = Decoded(blocks)
+        self._head_blocks: list[bytes] = []
+        self._read_ahead: IO[bytes] | None = None
+        self.head = b""
+
+    def fill_head(self) -> None:
+        """Reads on until the head is full, or the input ends or pauses."""
+        while len(self.head) < HEAD_BYTES and (block := next(self._decoded.blocks, b"")):
+            self._head_blocks.append(block)
+            self.head += block
+
+    def look_ahead(self, scratch: IO[bytes], limit: int) -> Blocks:
+        """Up to `limit` bytes beyond the head. They wait in `scratch` for `blocks`."""
+        self._read_ahead = scratch
+        while scratch.tell() < limit and (block := next(self._decoded.blocks, b"")):
+            scratch.write(block)
+            yield block
+
+    @property
+    def anomalies(self) -> list[Anomaly]:
+        """Damage to the compression, known once the content has been read."""
+        return self._decoded.anomalies
+
+    def blocks(self) -> Blocks:
+        """The content from its first byte."""
+        while self._head_blocks:
+            yield self._head_blocks.pop(0)
+        if scratch := self._read_ahead:
+            scratch.seek(0)
+            yield from iter(lambda: scratch.read(BLOCK_BYTES), b"")
+        yield from self._decoded.blocks
+
+    def read_all(self, limit: int) -> bytes:
+        """The whole content, for formats that cannot be streamed."""
+        content = bytearray()
+        for block in self.blocks():
+            content += block
+            if len(content) > limit:
+                raise InputError(f"{self.name} is over this format's limit of {limit:,} bytes")
+        return bytes(content)
+
+
+def _raw_blocks(file: IO[bytes], name: str, size: int | None, progress: Progress | None) -> Blocks:
+    done = 0
+    try:
+        while block := file.read(BLOCK_BYTES):
+            done += len(block)
+            if progress:
+                progress(done, size)
+            yield block
+    except OSError as error:
+        raise unreadable(name, error) from error
+
+
+@contextmanager
+def open_source(path: str | os.PathLike[str], progress: Progress | None = None) -> Iterator[Source]:
+    """Opens a file, or standard input for `-`."""
+    with ExitStack() as stack:
+        file: IO[bytes]
+        name = display_name(path)
+        if str(path) == STDIN:
+            file, size = sys.stdin.buffer, None
+        else:
+            try:
+                file = stack.enter_context(Path(path).open("rb"))
+                size = Path(path).stat().st_size if Path(path).is_file() else None
+            except OSError as error:
+                raise unreadable(name, error) from error
+        source = Source(name, _raw_blocks(file, name, size, progress))
+        source.fill_head()
+        yield source

@@ -1,0 +1,1 @@
+"""Watches PyTorch. Imported only once a recording starts."""

@@ -1,0 +1,199 @@
+"""Finds each module's path, and the names of parameters, buffers and optimizer state."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module, ModuleDict, ModuleList
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from streamprof.recording.log.journal import ScopePath
+from streamprof.recording.torch.storages import OLDER, Origin, Storages
+
+MAX_SEARCHES = 8  # each one goes through all of the program's objects
+
+_PARALLEL = (DataParallel, DistributedDataParallel)
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+class _Place(NamedTuple):
+    module: weakref.ref[Module]
+    path: ScopePath
+    prefix: str  # of its parameters' names
+
+
+class Models:
+    def __init__(self, storages: Storages) -> None:
+        self._storages = storages
+        self._places: dict[int, _Place] = {}  # by id, since a module may not be hashable
+        self._owners: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+        self._searches_left = MAX_SEARCHES
+        self._sweep_at = 1024
+
+    def count_older_tensors(self) -> None:
+        """Puts what the program already holds into the log."""
+        tensors = _instances(Tensor)
+        # A base comes before its views, so that the storage gets its shape.
+        for tensor in filter(_has_data, tensors):
+            self._storages.track(tensor if tensor._base is None else tensor._base, OLDER)
+        self.label_all(OLDER)
+        for tensor in filter(_has_data, tensors):
+            if tensor.is_leaf or tensor.retains_grad:
+                self.label_gradient(tensor, tensor.grad, OLDER)
+
+    def label_all(self, origin: Origin) -> None:
+        """Names the tensors of every model and optimizer, called yet or not."""
+        found = _instances(Module, Optimizer)
+        modules = [module for module in found if _is_built(module)]
+        children = {id(child) for module in modules for child in module._modules.values()}
+        for module in modules:
+            if id(module) not in children and self._place(module) is None:
+                for member, path, prefix in _walk(module, type(module).__name__, False):
+                    self._label_members(member, path, prefix, origin)
+        for optimizer in found:
+            if isinstance(optimizer, Optimizer) and hasattr(optimizer, "param_groups"):
+                self.label_optimizer(optimizer, origin)
+
+    @cached_property
+    def has_optimizer(self) -> bool:
+        """Whether there was one when this was first asked."""
+        return bool(_instances(Optimizer))
+
+    def entered(self, module: Module, caller: ScopePath, origin: Origin) -> ScopePath:
+        """The path of a module that is being called."""
+        place = self._place(module)
+        if place is None:
+            if next(module.parameters(), None) is None and not module._modules:
+                return (*caller, type(module).__name__)  # a loss, or one made on the spot
+            self._adopt(self._root_of(module), origin)
+            place = self._place(module)
+            if place is None:
+                return caller
+        elif module._parameters:  # `to` and lazy modules replace storages
+            self._label_members(module, place.path, place.prefix, origin)
+        return place.path
+
+    def label_gradient(self, parameter: Tensor, gradient: Tensor | None, origin: Origin) -> None:
+        if gradient is not None:
+            name = self._name_of(parameter, origin)
+            self._storages.label(gradient, name and f"{name}.grad", "gradient", origin)
+
+    def label_optimizer(self, optimizer: Optimizer, origin: Origin) -> None:
+        label = self._storages.label
+        for group in optimizer.param_groups:
+            for parameter in filter(_has_data, group["params"]):
+                owners = label(parameter, "", "parameter", origin)
+                name = owners[0].name if owners else ""
+                if parameter.is_leaf and parameter.grad is not None:
+                    label(parameter.grad, name and f"{name}.grad", "gradient", origin)
+                state = optimizer.state.get(parameter)
+                for key, value in state.items() if isinstance(state, dict) else ():
+                    if isinstance(value, Tensor):
+                        label(value, f"{name}.{key}" if name else str(key), "optimizer", origin)
+
+    def _name_of(self, parameter: Tensor, origin: Origin) -> str:
+        owners = self._storages.track(parameter, origin)
+        return owners[0].name if owners else ""
+
+    def _place(self, module: Module) -> _Place | None:
+        place = self._places.get(id(module))
+        return place if place is not None and place.module() is module else None
+
+    def _root_of(self, module: Module) -> Module:
+        """A model's parts may be called without it, as from `generate` or `training_step`."""
+        if not self._searches_left:
+            return module
+        self._searches_left -= 1
+        parents = {
+            id(child): parent
+            for parent in _instances(Module)
+            if _is_built(parent)
+            for child in parent._modules.values()
+        }
+        while id(module) in parents:
+            module = parents.pop(id(module))
+        return module
+
+    def _adopt(self, root: Module, origin: Origin) -> None:
+        if len(self._places) > self._sweep_at:
+            self._places = {key: p for key, p in self._places.items() if p.module() is not None}
+            self._sweep_at = 1024 + 2 * len(self._places)
+        model = _unwrapped(root)
+        kind = type(model).__name__
+        titles = (kind if number == 1 else f"{kind}_{number}" for number in itertools.count(1))
+        title = next(title for title in titles if self._claim([title], model))
+        # A second model with the same parts, such as a teacher, has its title before its paths.
+        titled = title != kind or not self._claim(model._modules, model)
+        for module, path, prefix in _walk(root, title, titled):
+            self._places[id(module)] = _Place(weakref.ref(module), path, prefix)
+            self._label_members(module, path, prefix, origin)
+
+    def _claim(self, names: Iterable[str], model: Module) -> bool:
+        names = [name for name in names if not name.isdecimal()]
+        if any(self._owners.get(name, model) is not model for name in names):
+            return False
+        self._owners.update(dict.fromkeys(names, model))
+        return True
+
+    def _label_members(self, module: Module, path: ScopePath, prefix: str, origin: Origin) -> None:
+        for category, members in (("parameter", module._parameters), ("buffer", module._buffers)):
+            for name, tensor in members.items():
+                if tensor is not None and _has_data(tensor):
+                    for tracked in self._storages.label(tensor, prefix + name, category, origin):
+                        tracked.module = path
+
+
+def _walk(root: Module, title: str, titled: bool) -> Iterator[tuple[Module, ScopePath, str]]:
+    """Each module, with its path and the prefix of its parameters' names."""
+    pending: list[tuple[Module, ScopePath, str]] = [(root, (title,), "")]
+    seen = set()
+    while pending:
+        module, path, prefix = pending.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield module, path, prefix
+        for name, child in reversed(list(module._modules.items())):
+            if child is None or not _is_built(child):
+                continue
+            if _is_wrapped(module, name):
+                pending.append((child, path, prefix))
+                continue
+            if name.isdecimal() or isinstance(module, ModuleList | ModuleDict):
+                below = (*path[:-1], f"{path[-1]}.{name}")
+            else:
+                below = (*path, name) if prefix or titled else (name,)
+            pending.append((child, below, f"{prefix}{name}."))
+
+
+def _is_wrapped(parent: Module, name: str) -> bool:
+    """Wrappers stay out of paths, so that a run with one compares with a run without."""
+    return name in _WRAPPED or (name == "module" and isinstance(parent, _PARALLEL))
+
+
+def _unwrapped(module: Module) -> Module:
+    for name, child in module._modules.items():
+        if child is not None and _is_wrapped(module, name):
+            return _unwrapped(child)
+    return module
+
+
+def _instances(*kinds: type) -> list[Any]:
+    # `isinstance` would ask lazy proxies for their `__class__`, and wake them.
+    return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
+
+
+def _is_built(module: object) -> bool:
+    return isinstance(module, Module) and "_modules" in vars(module)
+
+
+def _has_data(tensor: Tensor) -> bool:
+    return not is_lazy(tensor)

@@ -1,0 +1,212 @@
+"""Follows each storage from its first sighting until it is freed, without keeping it alive."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor, UntypedStorage
+
+from streamprof.events import TensorDeclare, TensorProduce, TensorRelease
+from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+_ROWS, _COLUMNS = (
+    ("crow_indices", "col_indices", "values"),
+    ("ccol_indices", "row_indices", "values"),
+)
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: _ROWS,
+    torch.sparse_bsr: _ROWS,
+    torch.sparse_csc: _COLUMNS,
+    torch.sparse_bsc: _COLUMNS,
+}
+_MAX_WRAPPING = 4
+
+
+class Origin(Struct, frozen=True, gc=False):
+    """What is known of a storage's birth."""
+
+    tid: int = 0
+    stack: int | None = None
+    op: str | None = None
+    category: str | None = None
+    preexisting: bool = False
+
+
+OLDER = Origin(preexisting=True)
+
+
+class Tracked(weakref.ref[UntypedStorage]):
+    """A live storage. It is in the log while its size is above zero."""
+
+    __slots__ = ("category", "id", "key", "module", "name", "size")
+    key: int
+    id: int
+    size: int
+    name: str
+    category: str | None
+    module: ScopePath  # of a parameter
+
+
+class Storages:
+    def __init__(self, journal: Journal, found_device: Callable[[torch.device], None]) -> None:
+        self._journal = journal
+        self._found_device = found_device
+        self._live: dict[int, Tracked] = {}
+        self.last_id = 0
+        self._device_names: dict[torch.device, str] = {}
+        # A storage's death only appends here. Python code in a finalizer would swallow Ctrl-C.
+        self._dead: deque[Tracked] = deque()
+
+    def release_dead(self) -> None:
+        """Comes before any other call, since a new storage can take a dead one's key."""
+        dead = self._dead
+        while dead:
+            tracked = dead.popleft()
+            del self._live[tracked.key]
+            if tracked.size:
+                self._journal.add(TensorRelease(UNSTAMPED, tracked.id))
+
+    def unchanged(self, tensor: Tensor) -> Tracked | None:
+        """The quick way for a plain tensor whose storage is known, at its known size."""
+        if type(tensor) in PLAIN_TYPES:
+            try:
+                storage = tensor.untyped_storage()
+            except RuntimeError:
+                return None
+            tracked = self._live.get(storage._cdata)
+            if tracked is not None and tracked.size == storage.nbytes():
+                return tracked
+        return None
+
+    def track(self, tensor: Tensor, origin: Origin) -> list[Tracked]:
+        """The storages behind `tensor`. Those that are new or resized go into the log."""
+        found = []
+        is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+        for part in (tensor,) if is_dense else _dense_parts(tensor):
+            try:
+                storage = part.untyped_storage()
+                tracked = self._live.get(storage._cdata)
+                if tracked is None or tracked.size != storage.nbytes():
+                    tracked = self._produce(storage, part, tracked, origin)
+            except RuntimeError:  # a tensor of vmap, of functionalization or of a lazy backend
+                continue
+            if tracked is not None:
+                found.append(tracked)
+        return found
+
+    def resized(self, storage: UntypedStorage, origin: Origin) -> None:
+        tracked = self._live.get(storage._cdata)
+        if tracked is None or tracked.size != storage.nbytes():
+            self._produce(storage, None, tracked, origin)
+
+    def label(self, tensor: Tensor, name: str, category: str, origin: Origin) -> list[Tracked]:
+        """Gives a tensor its role. The first name stays, as with tied weights."""
+        known = self.unchanged(tensor)
+        found = self.track(tensor, origin) if known is None else [known]
+        for tracked in found:
+            if not tracked.name and (name or tracked.category != category):
+                tracked.name, tracked.category = name, category
+                if tracked.size:
+                    self._journal.add(TensorDeclare(UNSTAMPED, tracked.id, name, category))
+        return found
+
+    def forget(self) -> None:
+        self._live.clear()
+        self._dead.clear()
+
+    def _produce(
+        self, storage: UntypedStorage, tensor: Tensor | None, old: Tracked | None, origin: Origin
+    ) -> Tracked | None:
+        device = self._device_names.get(storage.device) or self._name_device(storage.device)
+        if device == "meta":  # fake tensors too, whatever device they claim
+            return None
+        size, address = storage.nbytes(), storage.data_ptr()
+        if size and not address:
+            return None
+        tracked = old
+        if tracked is None:
+            tracked = self._live[storage._cdata] = Tracked(storage, self._dead.append)
+            tracked.key, tracked.name, tracked.module = storage._cdata, "", ()
+        elif tracked.size:
+            self._journal.add(TensorRelease(UNSTAMPED, tracked.id))
+        self.last_id += 1
+        tracked.id, tracked.size = self.last_id, size
+        if not tracked.name:
+            tracked.category = origin.category
+        if size:
+            dtype, shape = _layout(tensor, size)
+            self._journal.add(
+                TensorProduce(
+                    UNSTAMPED,
+                    tracked.id,
+                    size,
+                    address,
+                    device,
+                    tracked.name or None,
+                    origin.tid,
+                    dtype,
+                    shape,
+                    category=tracked.category,
+                    stack=origin.stack,
+                    op=origin.op,
+                    preexisting=origin.preexisting,
+                )
+            )
+        return tracked
+
+    def _name_device(self, device: torch.device) -> str:
+        name = self._device_names[device] = str(device)
+        self._found_device(device)
+        return name
+
+
+def _layout(tensor: Tensor | None, size: int) -> tuple[str | None, tuple[int, ...] | None]:
+    """A view that does not cover its storage would make the rest look like padding."""
+    if tensor is None:
+        return None, None
+    dtype = tensor.dtype
+    covers = not tensor.is_nested and tensor.nbytes == size
+    return DTYPE_NAMES.get(dtype), tensor.size() if covers else (size // dtype.itemsize,)
+
+
+def _dense_parts(tensor: Any, depth: int = 0) -> Iterator[Tensor]:
+    """The ordinary tensors that hold the memory of a sparse or a wrapping one."""
+    if type(tensor) not in PLAIN_TYPES and _has_own_dispatch(tensor):
+        if hasattr(tensor, "__tensor_flatten__"):
+            members = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        else:
+            slots = [getattr(tensor, name, None) for name in getattr(tensor, "__slots__", ())]
+            members = [*vars(tensor).values(), *slots]
+        inner = [member for member in members if isinstance(member, Tensor)]
+        if _is_fake(tensor) or depth >= _MAX_WRAPPING:
+            return
+        for member in inner:
+            yield from _dense_parts(member, depth + 1)
+        if inner:
+            return
+    if tensor.layout is torch.strided:
+        yield tensor
+    elif tensor.layout in _SPARSE_PARTS and not tensor.is_meta:
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            parts = [getattr(tensor, method)() for method in _SPARSE_PARTS[tensor.layout]]
+        yield from parts
+
+
+def _has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _is_fake(tensor: Tensor) -> bool:
+    return type(tensor).__module__.startswith("torch._subclasses.")

@@ -1,0 +1,301 @@
+"""Turns each operator call into events."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from streamprof.events import Operator, Step, TensorUse
+from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath
+from streamprof.recording.steps import StepCounter
+from streamprof.recording.torch.devices import Gpus, out_of_memory
+from streamprof.recording.torch.models import Models
+from streamprof.recording.torch.sites import NodeSites, Site, Sites
+from streamprof.recording.torch.storages import DTYPE_NAMES, PLAIN_TYPES, Origin, Storages
+
+_current_node = torch._C._current_autograd_node
+_next_node_number = torch._C._autograd._get_sequence_nr
+_ACCUMULATE_GRAD: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_SCALARS = frozenset({int, float, bool, type(None)})
+_OPTIMIZERS = os.path.join(os.path.dirname(torch.optim.__file__), "")
+_SEQUENCES = (list, tuple)
+
+
+class UserScope(NamedTuple):
+    """The scopes that the program has opened itself."""
+
+    path: ScopePath = ()
+    module: ScopePath = ()  # the part of a module's path that `path` already holds
+
+
+_NO_SCOPE = UserScope()
+
+
+class Call:
+    """An operator that is running."""
+
+    __slots__ = ("category", "parameter", "scope", "site", "tid", "used")
+    site: Site
+    scope: ScopePath
+    tid: int
+    category: str | None
+    parameter: Tensor | None  # whose gradient is being stored
+    used: list[int]
+
+
+class Tracer:
+    """Callers hold the journal's lock, and have turned `__torch_function__` off."""
+
+    def __init__(self, journal: Journal, steps: StepCounter, scopes: dict[int, UserScope]) -> None:
+        self._journal = journal
+        self._steps = steps
+        self._user_scopes = scopes  # by thread
+        self._gpus = Gpus()
+        self.storages = Storages(journal, self._found_device)
+        self.models = Models(self.storages)
+        self.sites = Sites(journal, self._module_path)
+        self._tid = thread_id()
+        self._nodes = {self._tid: NodeSites(_next_node_number())}  # by thread
+        self._optimizer_call: Call | None = None
+        self._logged_failure: str | None = None
+
+    def before(self, caller: FrameType | None, args: Sequence[Any]) -> Call:
+        """Writes all that happened so far, in case the operator is the process's last."""
+        storages = self.storages
+        storages.release_dead()
+        # Most of a step's operators are the optimizer's, and they all have one place.
+        call = self._optimizer_call
+        in_torch_optim = caller is not None and caller.f_code.co_filename.startswith(_OPTIMIZERS)
+        if call is None or not in_torch_optim:
+            call = self._locate(caller)
+            if in_torch_optim and call.category == "optimizer":
+                self._optimizer_call = call
+        call.used = []
+        for value in args:
+            if type(value) in _SCALARS:
+                continue
+            tracked = storages.unchanged(value)
+            if tracked is None:
+                for tensor in _tensors((value,)):
+                    self._read(tensor, call)
+            elif tracked.size:
+                call.used.append(tracked.id)
+        self._journal.flush()
+        return call
+
+    def after(
+        self, call: Call, name: str, args: Sequence[Any], result: Any, nanoseconds: int
+    ) -> None:
+        self.storages.release_dead()
+        outputs = (result,) if type(result) is Tensor else _tensors((result,))
+        self._produce(outputs, call, name)
+        journal = self._journal
+        if call.used:
+            journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
+        event = Operator(
+            UNSTAMPED, name, tid=call.tid, host_ns=nanoseconds, self_host_ns=nanoseconds
+        )
+        if call.category != "optimizer":  # whose many operators only repeat the parameters' shapes
+            _describe(event, args, outputs)
+        journal.add(event)
+        journal.flush()
+
+    def after_view(
+        self, caller: FrameType | None, name: str, args: Sequence[Any], result: Any
+    ) -> None:
+        """A view reads nothing, and mostly leaves no event. `reshape` and `to` may copy, though."""
+        storages = self.storages
+        storages.release_dead()
+        outputs = (result,) if type(result) is Tensor else _tensors((result,))
+        if all(map(storages.unchanged, outputs)):
+            node = _current_node()
+            if type(node) is _ACCUMULATE_GRAD:  # it keeps a gradient by detaching it
+                self.models.label_gradient(node.variable, result, self.unseen())  # type: ignore[attr-defined]
+            elif node is None and _next_node_number() != self._nodes[self._tid].next:
+                self._locate(caller)
+            return
+        call = self._locate(caller)
+        call.used = []
+        if name != "aten::lift_fresh":  # by which `torch.tensor` and `from_numpy` hand theirs in
+            for tensor in _tensors(args):
+                self._read(tensor, call)
+        last_input = storages.last_id
+        self._produce(outputs, call, name)
+        if call.used and storages.last_id != last_input:
+            self._journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
+        self._journal.flush()
+
+    def resized(self, storage: UntypedStorage) -> None:
+        self.storages.release_dead()
+        call = self._locate(sys._getframe())
+        self.storages.resized(storage, self._origin(call, "resize_"))
+        self._journal.flush()
+
+    def failed(self, error: BaseException | None, values: Iterable[Any]) -> None:
+        """Logs `error` if it is a failed allocation. Without `values`, no operator raised it."""
+        tensors = _tensors(values)
+        event = out_of_memory(error, str(tensors[0].device) if tensors else "cpu")
+        if event is None or (not values and event.message == self._logged_failure):
+            return
+        self.storages.release_dead()
+        if self._logged_failure is None:  # programs that search for a batch size fail often
+            self.models.label_all(self.unseen())
+        self._logged_failure = event.message
+        call = self._locate(sys._getframe())
+        event.tid, event.stack = call.tid, self.sites.stack_of(call.site)
+        self.report_reserved()
+        self._journal.add(event)
+        self._journal.flush()
+
+    def begin_step(self) -> None:
+        self.storages.release_dead()
+        self.report_reserved()
+        self._steps.begun = True
+        self._optimizer_call = None  # in case the last one raised
+        self._journal.add(Step(UNSTAMPED, self._steps.number))
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self._optimizer_call = None
+        self.models.label_optimizer(optimizer, self.unseen())
+
+    def report_reserved(self) -> None:
+        for event in self._gpus.changes():
+            self._journal.add(event)
+
+    def unseen(self) -> Origin:
+        """For a tensor that is found by its role, though no operator of ours made it."""
+        return Origin(thread_id())
+
+    def _locate(self, caller: FrameType | None) -> Call:
+        """Also opens the call's scope, and a step if one is due."""
+        call, self._optimizer_call = Call(), None
+        node = _current_node()
+        site = self.sites.of_operator(caller, node is not None)
+        call.tid = tid = thread_id()
+        call.parameter = None
+        number = _next_node_number()
+        nodes = self._nodes.get(tid) or self._nodes.setdefault(tid, NodeSites(max(number - 1, 0)))
+        tracked = number != nodes.next  # autograd has made a node for this operator
+        if node is None:
+            user = self._user_scopes.get(tid)
+            module = site.module
+            if site.in_optimizer and not torch.is_grad_enabled():  # not in a closure
+                module, call.category = ("optimizer",), "optimizer"
+            else:
+                call.category = "activation" if tracked or module else None
+                if not self._steps.begun and self._begins_a_step(tracked, module):
+                    self.begin_step()
+            call.scope = module if user is None else within(user, module)
+        else:
+            site = self._locate_backward(call, site, node, nodes)
+        if tracked:
+            nodes.made(number, site)
+        call.site = site
+        self._journal.move_to(call.scope, tid)
+        return call
+
+    def _begins_a_step(self, tracked: bool, module: ScopePath) -> bool:
+        if self._steps.number:
+            return tracked or bool(module)
+        # A lone step that nothing ends would keep `diagnose` from finding the loop's period.
+        return tracked and self.models.has_optimizer
+
+    def _locate_backward(self, call: Call, site: Site, node: Any, nodes: NodeSites) -> Site:
+        """Blames the forward call that made the node, unless a checkpoint is running it again."""
+        call.category = "gradient"
+        module = site.module
+        if module and torch.is_grad_enabled():
+            call.category = "activation"
+        elif type(node) is _ACCUMULATE_GRAD:
+            call.parameter = node.variable  # type: ignore[attr-defined]
+            owner = self.storages.unchanged(call.parameter)
+            module = () if owner is None else owner.module
+            site = self.sites.at(sys._getframe())
+        else:
+            # Numbers count per thread, and a GPU's thread runs nodes that the recorded one made.
+            makers = nodes if site.under_backward_call else self._nodes[self._tid]
+            site = makers.of(node._sequence_nr()) or self.sites.at(sys._getframe())
+            module = site.module
+        user = self._user_scopes.get(self._tid, _NO_SCOPE).path
+        call.scope = (
+            (*user, *module) if user[-1:] == ("backward",) else (*user, "backward", *module)
+        )
+        return site
+
+    def _read(self, tensor: Tensor, call: Call) -> None:
+        tracked = self.storages.unchanged(tensor)
+        if tracked is not None:
+            if tracked.size:
+                call.used.append(tracked.id)
+            return
+        # Compiled code, another thread or a file made it, or an old graph has saved it.
+        node = _current_node()
+        older = node is not None and node._sequence_nr() < self._nodes[self._tid].first
+        origin = Origin(call.tid, preexisting=True) if older else self._origin(call, None)
+        call.used += [part.id for part in self.storages.track(tensor, origin) if part.size]
+
+    def _produce(self, outputs: Sequence[Tensor], call: Call, name: str) -> None:
+        for tensor in outputs:
+            if self.storages.unchanged(tensor) is None:
+                self.storages.track(tensor, self._origin(call, name))
+            if call.parameter is not None:
+                self.models.label_gradient(call.parameter, tensor, self._origin(call, name))
+
+    def _origin(self, call: Call, op: str | None) -> Origin:
+        return Origin(call.tid, self.sites.stack_of(call.site), op, call.category)
+
+    def _module_path(self, module: Module, caller: ScopePath) -> ScopePath:
+        return self.models.entered(module, caller, self.unseen())
+
+    def _found_device(self, device: torch.device) -> None:
+        for event in self._gpus.found(device):
+            self._journal.add(event)
+
+
+def within(user: UserScope, module: ScopePath) -> ScopePath:
+    """A module's path, continued from the innermost scope that the program opened."""
+    shared = len(user.module)
+    return user.path + (module[shared:] if module[:shared] == user.module else module)
+
+
+thread_id = threading.get_ident
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if type(value) in _SCALARS:
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            found += _tensors(value)
+    return found
+
+
+def _describe(event: Operator, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    shapes: list[tuple[int, ...]] = [()] * len(args)
+    dtypes: list[str | None] = [None] * len(args)
+    for position, value in enumerate(args):
+        if type(value) not in _SCALARS and isinstance(value, Tensor):
+            shapes[position], dtypes[position] = _shape(value), DTYPE_NAMES.get(value.dtype)
+    event.input_shapes, event.input_dtypes = tuple(shapes), tuple(dtypes)
+    event.output_shapes = tuple(map(_shape, outputs))
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    """Nested tensors have none, and those of subclasses may be symbolic."""
+    if tensor.is_nested:
+        return ()
+    if type(tensor) in PLAIN_TYPES:
+        return tensor.shape
+    return tuple(extent if isinstance(extent, int) else 0 for extent in tensor.size())

@@ -1,0 +1,77 @@
+"""The newest figures as Prometheus gauges."""
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+from streamprof.compare.job import Ranks
+from streamprof.snapshot import Snapshot
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_MEANINGS = {
+    "live_bytes": "Bytes that live tensors hold.",
+    "live_tensors": "Tensors that hold memory.",
+    "peak_bytes": "The most live bytes so far.",
+    "reserved_bytes": "Bytes that the allocator holds.",
+    "capacity_bytes": "Bytes that the device can hold.",
+    "out_of_memory_events": "Requests that failed.",
+    "step": "The step that is under way.",
+    "events": "Events read.",
+    "complete": "1 unless some of the input was lost.",
+    "anomalies": "Repairs to the input.",
+    "findings": "Findings of diagnose.",
+}
+
+
+class _Gauges:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._gauges: dict[str, Gauge] = {}
+
+    def set(self, labels: dict[str, str], **values: float | None) -> None:
+        for name, value in values.items():
+            if value is not None:
+                if name not in self._gauges:
+                    self._gauges[name] = Gauge(
+                        f"streamprof_{name}", _MEANINGS[name], list(labels), registry=self.registry
+                    )
+                gauge = self._gauges[name]
+                (gauge.labels(**labels) if labels else gauge).set(value)
+
+
+def _add_snapshot(gauges: _Gauges, snapshot: Snapshot) -> None:
+    gauges.set({}, events=snapshot.events, findings=len(snapshot.findings))
+    for name, device in snapshot.devices.items():
+        gauges.set(
+            {"device": name},
+            live_bytes=device.live_bytes,
+            live_tensors=device.live_count,
+            peak_bytes=device.peak.bytes,
+            reserved_bytes=device.reserved.bytes if device.reserved else None,
+            capacity_bytes=device.capacity,
+            out_of_memory_events=device.oom_count,
+            step=device.steps[-1].last_step if device.steps else None,
+        )
+
+
+def _add_job(gauges: _Gauges, job: Ranks) -> None:
+    for rank in job.ranks:
+        gauges.set(
+            {"rank": str(rank.rank), "device": rank.device or ""},
+            live_bytes=rank.live_bytes,
+            peak_bytes=rank.peak_bytes,
+            reserved_bytes=rank.reserved_bytes,
+            out_of_memory_events=rank.oom_count,
+            step=rank.last_step,
+        )
+
+
+def metrics_text(result: Snapshot | Ranks) -> bytes:
+    gauges = _Gauges()
+    gauges.set({}, complete=result.complete)
+    for name, count in result.anomalies.items():
+        gauges.set({"name": name}, anomalies=count)
+    if isinstance(result, Snapshot):
+        _add_snapshot(gauges, result)
+    else:
+        _add_job(gauges, result)
+    return generate_latest(gauges.registry)

@@ -1,0 +1,37 @@
+"""The answer that `diagnose` prints."""
+
+from streamprof.base.units import format_size
+from streamprof.render.text.summary import caveats, devices_by_peak, overview, place
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.findings import Finding
+
+
+def finding_lines(number: int, finding: Finding) -> list[str]:
+    head = f"{number}. "
+    body = [*finding.evidence, f"At stake: {format_size(finding.bytes)}", f"Try: {finding.advice}"]
+    return [head + finding.title, *(" " * len(head) + line for line in body)]
+
+
+def _peak_lines(snapshot: Snapshot, capacity: int | None) -> list[str]:
+    lines = []
+    for name, device in devices_by_peak(snapshot):
+        peak, limit = device.peak, capacity or device.capacity
+        words = f"{name}: peak {format_size(peak.bytes)}"
+        if limit and peak.bytes > limit:
+            words += f", which is {format_size(peak.bytes - limit)} over {format_size(limit)},"
+        elif limit:
+            words += f" of {format_size(limit)}"
+        lines.append(f"{words} {place(snapshot, peak.t, peak.step, peak.scope, 84)}")
+    return lines or ["No tensor held memory."]
+
+
+def diagnosis_lines(snapshot: Snapshot, capacity: int | None) -> list[str]:
+    lines = [f"{snapshot.name or 'trace'}: {overview(snapshot)}", *_peak_lines(snapshot, capacity)]
+    for number, finding in enumerate(snapshot.findings, start=1):
+        lines += ["", *finding_lines(number, finding)]
+    if not snapshot.findings:
+        lines += ["", "No findings."]
+    if snapshot.unchecked:
+        lines += ["", "Not fully checked:", *(f"  {reason}" for reason in snapshot.unchecked)]
+    remarks = caveats(snapshot) + [f"Note: {note}" for note in snapshot.notes]
+    return lines + (["", *remarks] if remarks else [])

@@ -1,0 +1,15 @@
+"""Ways to lower a peak."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Option(Struct):
+    """One change, or several joined by `+`, and the peak that it would leave."""
+
+    change: str
+    peak_after: int
+    method: Literal["rerun", "estimate"]
+    what: str = ""  # the change in a few words
+    code: list[str] = []  # a line for each change

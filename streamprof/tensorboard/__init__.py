@@ -1,1 +1,0 @@
-"""TensorBoard's event files, written and read without TensorBoard."""

@@ -1,0 +1,441 @@
+import random
+import subprocess
+import sys
+from collections import deque
+
+import pytest
+
+from streamprof import Collector
+from streamprof.events import DeviceInfo, Frame, Stack, Step
+from streamprof.findings.leaks.retention import Retention
+from tests.findings.story import GIB, KIB, MIB, Story, loop
+from tests.support import cli, shared
+
+with_and_without_marks = pytest.mark.parametrize("marks", [True, False], ids=["marks", "no marks"])
+
+
+def leaks(story, **options):
+    return [(f.scope, f.bytes_per_step) for f in story.findings("leak", **options)]
+
+
+def keep(size, scope="metrics", when=lambda step: True):
+    return lambda story, step: when(step) and story.new(size, scope)
+
+
+class Queue:
+    """Keeps the latest tensors of one site."""
+
+    def __init__(self, length, size=lambda: MIB, scope="metrics"):
+        self.length, self.size, self.scope, self.kept = length, size, scope, deque()
+
+    def __call__(self, story, step):
+        self.kept.append(story.new(self.size(), self.scope.format(step)))
+        if len(self.kept) > self.length:
+            story.free(self.kept.popleft())
+
+
+class Garbage:
+    """Frees all of one site's tensors whenever `collects` says so."""
+
+    def __init__(self, collects):
+        self.collects, self.kept = collects, []
+
+    def __call__(self, story, step):
+        self.kept.append(story.new(MIB, "metrics"))
+        if self.collects(step):
+            story.free(*self.kept)
+            self.kept.clear()
+
+
+def both(*actions):
+    return lambda story, step: [action(story, step) for action in actions]
+
+
+def lengths(seed):
+    rng = random.Random(seed)
+    return lambda: rng.randint(1, 64) * 64 * KIB
+
+
+@pytest.mark.parametrize("steps", [4, 5, 7, 13, 100, 1500])
+def test_a_leak_has_its_exact_rate_site_and_bytes(steps):
+    (leak,) = loop(steps, keep(4099)).findings()
+    assert (leak.kind, leak.device, leak.scope) == ("leak", "cuda:0", "metrics")
+    assert (leak.bytes_per_step, leak.steps_to_oom, leak.steps_inferred) == (4099, None, False)
+    assert 0.9 * steps * 4099 <= leak.bytes <= steps * 4099
+
+
+def test_three_steps_are_too_few_and_the_report_says_so():
+    snapshot = loop(3, keep(MIB)).snapshot()
+    assert snapshot.findings == []
+    assert any("3 steps" in line for line in snapshot.unchecked)
+
+
+def test_an_unfinished_last_step_changes_nothing():
+    story = loop(6, keep(4096))
+    story.step()
+    story.new(50 * MIB, "metrics")
+    assert leaks(story) == [("metrics", 4096)]
+
+
+@with_and_without_marks
+def test_cleaning_up_at_the_end_does_not_hide_a_leak(marks):
+    story = loop(40, keep(4096), marks)
+    story.free(*list(story.sizes))
+    story.end()
+    assert leaks(story) == [("metrics", 4096)]
+
+
+@pytest.mark.parametrize(("every", "steps"), [(2, 20), (10, 45), (10, 109), (100, 2000)])
+def test_a_leak_in_every_nth_step_is_averaged_exactly(every, steps):
+    story = loop(steps, keep(every * 1000, when=lambda step: step % every == every - 1))
+    assert leaks(story) == [("metrics", 1000)]
+
+
+def test_a_repeating_pattern_of_sizes_has_an_exact_rate():
+    story = loop(50, lambda story, step: story.new((1000, 2000, 9000)[step % 3], "metrics"))
+    assert leaks(story) == [("metrics", 4000)]
+
+
+@pytest.mark.parametrize(("start", "steps"), [(1, 5), (10, 20), (90, 100), (1990, 2400)])
+def test_a_leak_that_starts_late_has_its_own_rate(start, steps):
+    story = loop(steps, keep(4096, when=lambda step: step >= start))
+    assert leaks(story) == [("metrics", 4096)]
+
+
+@pytest.mark.parametrize("steps", [12, 60])
+def test_a_small_leak_is_exact_at_a_site_that_also_holds_varying_batches(steps):
+    story = loop(steps, both(Queue(1, lengths(0)), keep(512)))
+    assert leaks(story) == [("metrics", 512)]
+
+
+def test_a_leak_is_exact_at_a_site_whose_garbage_is_collected_now_and_then():
+    story = loop(100, both(Garbage(lambda step: step % 7 == 6), keep(512)))
+    assert leaks(story) == [("metrics", 512)]
+
+
+@pytest.mark.parametrize("at", [0, 1, 15])
+def test_state_made_once_at_the_leaking_site_is_left_out_of_the_rate(at):
+    story = loop(30, both(keep(128 * MIB, when=lambda step: step == at), keep(4096)))
+    assert leaks(story) == [("metrics", 4096)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_leak_of_varying_sizes_gets_their_average(seed):
+    size = lengths(seed)
+    story = loop(120, lambda story, step: story.new(size(), "outputs"))
+    ((scope, rate),) = leaks(story)
+    assert scope == "outputs"
+    assert rate == pytest.approx((story.live_bytes - 64 * MIB) / 120, rel=0.05)
+
+
+def test_a_tensor_that_is_replaced_by_ever_larger_ones_is_a_leak():
+    sizes = iter(range(1000, 10**6, 1000))
+    (leak,) = loop(30, Queue(1, lambda: next(sizes))).findings()
+    assert (leak.scope, leak.bytes_per_step) == ("metrics", 1000)
+    assert "torch.cat" in leak.advice
+
+
+def test_a_leak_whose_scope_is_new_in_each_step_is_one_finding():
+    story = loop(30, lambda story, step: story.new(4096, f"iter_{step}/metrics"))
+    assert leaks(story) == [("iter_*/metrics", 4096)]
+
+
+def test_many_leaking_sites_share_one_finding_beside_the_chief_one():
+    graph = [keep(1000 + layer, f"net/l{layer}") for layer in range(40)]
+    story = loop(10, both(*graph, keep(MIB)))
+    assert leaks(story) == [("metrics", MIB), ("net/l*", sum(range(1000, 1040)))]
+    assert "net/l39" in story.findings()[1].evidence[0]
+
+
+def test_sites_in_one_scope_are_told_apart_by_their_source_line():
+    story = loop(10, lambda story, step: [story.new(100 * n, stack=n) for n in (1, 2)])
+    story.events[:0] = [Stack(n, (Frame("train", "train.py", 10 * n),)) for n in (1, 2)]
+    assert [(leak.line, leak.bytes_per_step) for leak in story.findings()] == [
+        ("train.py:20 (train)", 200),
+        ("train.py:10 (train)", 100),
+    ]
+
+
+def test_step_numbers_that_start_again_each_epoch_do_no_harm():
+    story = loop(30, keep(4096))
+    for event in story.events:
+        if isinstance(event, Step):
+            event.step %= 7
+    assert leaks(story) == [("metrics", 4096)]
+
+
+@with_and_without_marks
+def test_the_forecast_counts_the_steps_that_a_longer_run_survives(marks):
+    leaking = both(keep(MIB // 2), keep(MIB // 4, "hooks"))
+    capacity = 200 * MIB
+    survived = max(n for n in range(170, 185) if loop(n, leaking).peak <= capacity)
+    found = loop(20, leaking, marks).findings(capacity=capacity)
+    assert [leak.steps_to_oom for leak in found] == [survived - 20] * 2
+
+
+def test_the_forecast_takes_the_size_of_the_device_from_the_trace():
+    story = loop(20, keep(MIB))
+    story.events.insert(0, DeviceInfo("cuda:0", capacity=GIB))
+    assert story.findings()[0].steps_to_oom == (GIB - story.peak) // MIB
+    assert story.findings(capacity=MIB)[0].steps_to_oom == 0
+
+
+def test_without_step_marks_the_period_is_inferred_and_the_finding_says_so():
+    (leak,) = loop(30, both(keep(4096), keep(4)), marks=False).findings()
+    assert (leak.scope, leak.bytes_per_step, leak.steps_inferred) == ("metrics", 4100, True)
+    assert "no step marks" in leak.evidence[0]
+
+
+def growing_history(scope="metrics"):
+    sizes = iter(range(MIB, 1000 * MIB, MIB))
+    return Queue(1, lambda: next(sizes), scope)
+
+
+@with_and_without_marks
+def test_the_forecast_for_torch_cat_counts_the_old_tensor_beside_the_new(marks):
+    capacity = 300 * MIB
+    survived = max(n for n in range(110, 125) if loop(n, growing_history()).peak <= capacity)
+    (leak,) = loop(20, growing_history(), marks).findings(capacity=capacity)
+    assert (leak.scope, leak.bytes_per_step, leak.steps_inferred) == ("metrics", MIB, not marks)
+    assert leak.steps_to_oom == pytest.approx(survived - 20, abs=1)
+
+
+def test_without_step_marks_a_models_growing_cache_is_no_leak():
+    assert leaks(loop(30, growing_history("model/attention"), marks=False)) == []
+
+
+def test_the_evidence_gives_the_peak_that_was_reached_and_the_largest_tensor():
+    story = loop(10, lambda story, step: [story.new(size, name=f"n{size}") for size in (MIB, 4)])
+    story.step()
+    evidence = " ".join(story.findings()[0].evidence)
+    assert f"peaked at {story.peak / MIB:.1f} MiB" in evidence
+    assert f"n{MIB} " in evidence
+
+
+@pytest.mark.parametrize("set_up", [0, 1])
+def test_without_step_marks_a_leak_may_be_large_and_share_its_site_with_state(set_up):
+    leaking = both(keep(99 * MIB, when=lambda step: step == set_up), keep(16 * MIB))
+    assert leaks(loop(20, leaking, marks=False)) == [("metrics", 16 * MIB)]
+
+
+def test_without_step_marks_a_slow_first_iteration_hides_no_leak():
+    story = Story(marks=False)
+    for step in range(40):
+        story.new(4096, "metrics")
+        story.t += 0 if step else 5_000_000
+        story.train()
+    assert leaks(story) == [("metrics", 4096)]
+
+
+def test_a_forgotten_no_grad_is_a_leak_however_erratic_the_clock():
+    story, rng = Story(marks=False), random.Random(0)
+    for step in range(40):
+        story.new(MIB, stack=1, name="input")
+        story.t += rng.choice([0, 0, 9000]) if step else 400_000
+        scratch = story.new(MIB, "fc")
+        story.new(MIB, stack=1, name="relu")
+        story.free(scratch)
+    story.events.insert(0, Stack(1, (Frame("main", "train.py", 7),)))
+    assert leaks(story) == [("", 2 * MIB)]
+
+
+@with_and_without_marks
+@pytest.mark.parametrize("size", [lambda n: int(MIB * 0.9**n), lambda n: MIB // (n + 1)])
+def test_growth_that_tapers_off_raises_nothing_in_a_short_log(size, marks):
+    for steps in range(5, 25):
+        assert leaks(loop(steps, lambda story, step: story.new(size(step)), marks)) == []
+
+
+@with_and_without_marks
+def test_a_queue_raises_nothing_as_soon_as_it_turns_over(marks):
+    for steps in range(32 if marks else 33, 40):
+        assert leaks(loop(steps, Queue(30), marks)) == []
+
+
+def filling_cache(keys, seed):
+    rng, seen = random.Random(seed), set()
+
+    def look_up(story, step):
+        if (key := rng.randrange(keys)) not in seen:
+            seen.add(key)
+            story.new(MIB, "cache")
+
+    return look_up
+
+
+def evicting_cache(seed):
+    rng, kept = random.Random(seed), []
+
+    def look_up(story, step):
+        kept.append(story.new(MIB, "cache"))
+        if len(kept) > 25:
+            story.free(kept.pop(rng.randrange(len(kept))))
+
+    return look_up
+
+
+def growing_workspace(seed):
+    size, kept = lengths(seed), []
+
+    def reserve(story, step):
+        needed = size()
+        if not kept or needed > story.sizes[kept[0]]:
+            story.free(*kept)
+            kept[:] = [story.new(needed, "workspace")]
+
+    return reserve
+
+
+def irregular_garbage(seed):
+    rng = random.Random(seed)
+    collections = set()
+    step = 0
+    while step < 1000:
+        collections.add(step := step + rng.randint(4, 20))
+    return Garbage(collections.__contains__)
+
+
+def bucketed_lengths(seed):
+    steps = iter(range(seed, 10**6))
+    return Queue(1, lambda: (1 + next(steps) % 24) * MIB)
+
+
+NOT_LEAKS = {
+    "warm-up": lambda seed: keep(MIB, when=lambda step: step < 3 + 10 * seed),
+    "optimizer state": lambda seed: keep(128 * MIB, "optimizer", lambda step: step == seed % 2),
+    "a queue": lambda seed: Queue(2 + 15 * seed),
+    "a queue of varying sizes": lambda seed: Queue(10, lengths(seed)),
+    "a queue with a scope a step": lambda seed: Queue(3 + 10 * seed, scope="iter_{}"),
+    "a cache that fills": lambda seed: filling_cache(30, seed),
+    "a cache that evicts": evicting_cache,
+    "a workspace that grows": growing_workspace,
+    "a sawtooth": lambda seed: Garbage(lambda step: step % (7 + 13 * seed) == 6 + 13 * seed),
+    "an irregular sawtooth": irregular_garbage,
+    "varying lengths": lambda seed: Queue(1, lengths(seed)),
+    "lengths in ascending buckets": bucketed_lengths,
+}
+
+
+@with_and_without_marks
+@pytest.mark.parametrize("name", NOT_LEAKS)
+def test_what_is_no_leak_raises_nothing_alone_or_among_noise(name, marks):
+    for seed in range(5):
+        assert loop(100 + seed, NOT_LEAKS[name](seed), marks).findings() == []
+        noisy = both(NOT_LEAKS[name](seed), Queue(1, lengths(-seed), "batch"))
+        assert loop(110 + seed, noisy, marks).findings() == []
+
+
+@pytest.mark.parametrize("name", ["a queue", "a sawtooth", "varying lengths", "optimizer state"])
+def test_a_real_leak_does_not_make_its_neighbours_look_like_one(name):
+    assert leaks(loop(100, both(NOT_LEAKS[name](1), keep(4096, "log")))) == [("log", 4096)]
+
+
+def test_varying_lengths_raise_nothing_at_any_moment():
+    for seed in range(10):
+        collector = Collector()
+        for event in loop(14, Queue(1, lengths(seed))).events:
+            collector.feed(event)
+            if isinstance(event, Step):
+                assert collector.snapshot().findings == []
+
+
+@pytest.mark.parametrize("steps", [4, 9, 30])
+def test_a_queue_that_was_full_before_the_recording_is_no_leak(steps):
+    story, queue = Story(), Queue(50)
+    queue.kept += [story.new(MIB, preexisting=True) for _ in range(50)]
+    for step in range(steps):
+        story.train()
+        queue(story, step)
+    assert story.findings() == []
+
+
+@pytest.mark.parametrize("scope", ["", "forward", "model/attention", "aten::addmm", "load_weights"])
+def test_one_pass_through_many_layers_is_no_leak(scope):
+    story = Story(marks=False)
+    for _ in range(48):
+        scratch = story.new(2 * MIB, scope)
+        story.new(MIB, scope)
+        story.free(scratch)
+    assert story.findings() == []
+
+
+def test_without_step_marks_a_leak_in_forward_shows_since_backward_passes_run():
+    assert leaks(loop(30, keep(4096, "forward/hook"), marks=False)) == [("forward/hook", 4096)]
+
+
+def inference(layers, batches, scope):
+    """Keeps a small output in `scope` after each layer of a lone batch, or after each batch."""
+    story = Story(marks=False)
+    for _ in range(batches):
+        for layer in range(layers):
+            story.free(story.new(MIB, f"model/layers.{layer}"))
+            if batches == 1 or layer == layers - 1:
+                story.new(4096, scope)
+    return story
+
+
+def test_outputs_that_an_inference_loop_keeps_are_told_from_a_cache_in_each_layer():
+    assert leaks(inference(4, 20, "model/head")) == [("model/head", 4096)]
+    assert leaks(inference(32, 10, "model/layers.31")) == [("model/layers.31", 4096)]
+    assert leaks(inference(32, 1, "model")) == []
+
+
+def test_a_loop_inside_one_marked_step_is_searched_like_one_without_marks():
+    story = loop(30, keep(4096), marks=False)
+    story.events.insert(0, Step(0, 0))
+    assert leaks(story) == [("metrics", 4096)]
+
+
+def test_a_leak_among_many_tiny_steps_is_still_exact():
+    story = Story()
+    for step in range(5000):
+        story.step()
+        if step >= 3000 and step % 3 == 0:
+            story.new(3 * 512, "metrics")
+    assert leaks(story) == [("metrics", 512)]
+
+
+def test_snapshots_along_the_way_change_no_finding():
+    story = loop(40, both(Garbage(lambda step: step % 5 == 4), keep(512), Queue(3, scope="q")))
+    collector = Collector()
+    for position, event in enumerate(story.events):
+        collector.feed(event)
+        if position % 17 == 0:
+            collector.snapshot()
+    assert collector.snapshot().findings == story.findings() != []
+
+
+def test_the_books_stay_small_over_many_tiny_steps():
+    collector = Collector()
+    books = collector.add(Retention(collector.live))
+    story, queue = Story(), Queue(2, lengths(0))
+    for step in range(20_000):
+        story.step()
+        queue(story, step)
+    collector.feed_batch(story.events)
+    (site,) = books.sites.values()
+    assert len(site.cohorts) == 2
+    assert collector.snapshot().findings == []
+
+
+def made_trace(tmp_path, events, *flags):
+    command = [sys.executable, shared("tools/make_trace.py"), str(events), "--layers=4", *flags]
+    path = tmp_path / f"{events}.jsonl"
+    path.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+    return path
+
+
+def test_the_synthetic_workload_gives_its_leak_and_a_forecast_within_a_tenth(tmp_path):
+    flags, capacity = ["--params=10", f"--leak={16 * MIB}"], 4 * GIB
+    rows = cli("replay", made_trace(tmp_path, 60_000, *flags), "--json").json
+    steps = rows["devices"]["cuda:0"]["steps"]
+    first_too_large = next(row["step"] for row in steps if row["peak_bytes"] > capacity)
+    short = made_trace(tmp_path, 10_000, *flags)
+    seen = short.read_text().count('"ev":"step"')
+    (leak,) = cli("diagnose", short, "--capacity", capacity, "--json").json["findings"]
+    assert (leak["scope"], leak["bytes_per_step"]) == ("metrics", 16 * MIB)
+    assert leak["steps_to_oom"] == pytest.approx(first_too_large - seen, rel=0.1)
+
+
+def test_the_synthetic_workload_without_a_leak_raises_nothing(tmp_path):
+    assert cli("diagnose", made_trace(tmp_path, 20_000), "--json").json["findings"] == []
