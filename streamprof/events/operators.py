@@ -47,3 +47,4 @@ class Operator(TimedEvent, tag="operator"):
     output_dtypes: tuple[str | None, ...] | None = None
     output_strides: tuple[tuple[int, ...] | None, ...] | None = None
     params: Any = None  # the operator's own settings, such as a convolution's stride
+    detail: bool = False  # a reader adds it only on request, so it is not counted as an event

@@ -88,6 +88,7 @@ class Scope(TimedEvent, tag="scope"):
 
     name: str
     tid: int = 0
+    detail: bool = False  # a reader adds it only on request, so it is not counted as an event
 
 
 class ScopeFinish(TimedEvent, tag="scope_finish"):
@@ -95,6 +96,7 @@ class ScopeFinish(TimedEvent, tag="scope_finish"):
 
     name: str
     tid: int = 0
+    detail: bool = False  # a reader adds it only on request, so it is not counted as an event
 
 
 class Step(TimedEvent, tag="step"):

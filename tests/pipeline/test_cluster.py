@@ -89,7 +89,7 @@ def test_losing_the_scheduler_is_one_line(distributed, cluster, job):
 
 
 def test_a_scheduler_without_workers_is_not_waited_on_for_ever(cluster, job, monkeypatch):
-    monkeypatch.setattr("streamprof.many.parallel.cluster.WORKERLESS_SECONDS", 1)
+    monkeypatch.setattr("streamprof.pipeline.parallel.cluster.WORKERLESS_SECONDS", 1)
     assert "dask worker" in cli("ranks", job, "--scheduler", cluster.address).error
 
 

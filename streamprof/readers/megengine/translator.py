@@ -263,4 +263,5 @@ def _operator(call: _Call, end: int, event: TraceEvent) -> Operator:
         input_dtypes=tuple(operand.dtype for operand in inputs),
         output_dtypes=tuple(operand.dtype for operand in outputs),
         params=params or None,
+        detail=True,
     )

@@ -168,6 +168,7 @@ class _Replay:
                 self_host_ns=max(length - span.inner_ns, 0),
                 net_bytes=net_bytes,
                 self_net_bytes=span.own_bytes,
+                detail=True,
             )
 
     def anomalies(self) -> list[Anomaly]:
