@@ -200,6 +200,8 @@ class LiveState(Handler):
                     clock.events -= 1
                 else:
                     clock.now = now = t if t >= now else self._advance(event, now)[0]
+                    if getattr(event, "detail", False):
+                        clock.events -= 1
                 dispatch[kind](event)
         clock.now = now
 

@@ -225,3 +225,10 @@ def test_a_collector_that_is_dropped_gives_its_memory_back():
 @pytest.mark.parametrize(("dtype", "size"), [("bool8", 1), ("float_", 8), ("complex", 16)])
 def test_the_older_names_of_numpy_are_known(dtype, size):
     assert cpu(TensorProduce(0, 1, dtype=dtype, shape=(1,))).live_bytes == size
+
+
+def test_events_that_a_reader_adds_on_request_are_not_counted():
+    extra = [Scope(1, "op", detail=True), ScopeFinish(3, "op", detail=True)]
+    snapshot = snapshot_of([extra[0], TensorProduce(2, 1, 8), extra[1], Scope(4, "own")])
+    assert snapshot.events == 2
+    assert snapshot.devices["cpu"].peak.by_scope == {"op": 8}
