@@ -131,10 +131,10 @@ class Scopes:
         events: list[Event] = []
         wanted = self._open if self._detail else []
         while self._shown != wanted[: len(self._shown)]:
-            events.append(ScopeFinish(t, self._shown.pop()))
+            events.append(ScopeFinish(t, self._shown.pop(), detail=True))
         if self._step is not None and self._step != self._shown_step:
             self._shown_step = self._step
             events.append(Step(t, self._step))
-        events += [Scope(t, name) for name in wanted[len(self._shown) :]]
+        events += [Scope(t, name, detail=True) for name in wanted[len(self._shown) :]]
         self._shown = list(wanted)
         return events

@@ -145,7 +145,7 @@ class _Walk:
         call.until = min(call.end, stack[-1].until) if stack else call.end
         stack.append(call)
         if call.is_scope:
-            self._out.append(Scope(t, call.name, tid))
+            self._out.append(Scope(t, call.name, tid, detail=True))
 
     def _close(self, t: int, tid: int) -> None:
         """Finishes the thread's calls that end at `t`, and reopens those inside that go on."""
@@ -156,7 +156,7 @@ class _Walk:
         while stack and stack[-1].until <= t:
             call = stack.pop()
             if call.is_scope:
-                self._out.append(ScopeFinish(t, call.name, tid))
+                self._out.append(ScopeFinish(t, call.name, tid, detail=True))
             if call.end > t:
                 going_on.append(call)
             else:
@@ -186,7 +186,7 @@ class _Walk:
     def _report(self, t: int, tid: int, call: _Call) -> None:
         name = "ProfilerStep*" if STEP_NAME.fullmatch(call.name) else call.name
         host_ns = call.end - call.start
-        event = Operator(t, name, tid=tid, host_ns=host_ns)
+        event = Operator(t, name, tid=tid, host_ns=host_ns, detail=True)
         event.self_host_ns = max(host_ns - call.callee_ns, 0)
         if device_ns := call.self_device_ns + call.callee_device_ns:
             event.device_ns, event.self_device_ns = device_ns, call.self_device_ns
