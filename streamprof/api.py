@@ -10,7 +10,8 @@ from streamprof.events import Operator
 from streamprof.handlers.operators.query import Query, Reduction, TimeFunction
 from streamprof.ledger import collector as ledger
 from streamprof.ledger.handler import Settings
-from streamprof.pipeline.driver import analyse
+from streamprof.pipeline.driver import Driver
+from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.operators import watch_operators
 from streamprof.pipeline.questions import everything, figures, new_collector
 from streamprof.readers.io.source import ReadOptions
@@ -60,8 +61,8 @@ def replay(
     "500ms", or a number of nanoseconds. `module` and `memory_space` choose within compiled input.
     """
     options = ReadOptions(module=module, memory_space=memory_space)
-    whole = collector is None and until is None
-    found = analyse(path, collector or Collector(), options, until=until, accept_saved=whole)
+    driver = Driver(Input(path, options), collector or Collector(), until=until)
+    found = driver.run(accept_saved=collector is None)
     return found if isinstance(found, Snapshot) else Snapshot(*astuple(found))
 
 
@@ -116,4 +117,4 @@ def ops(
     )
     collector = new_collector(figures())
     handler = watch_operators(collector, query)
-    return handler.table(analyse(path, collector, ReadOptions(needs_memory=False)))
+    return handler.table(Driver(Input(path, ReadOptions(needs_memory=False)), collector).run())

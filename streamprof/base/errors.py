@@ -9,6 +9,10 @@ class InputError(StreamprofError):
     """The input is missing, foreign, too new or beyond a limit."""
 
 
+class ForeignError(InputError):
+    """Nothing in the input's content says that it is a trace."""
+
+
 class OutputError(StreamprofError):
     """A result could not be written."""
 

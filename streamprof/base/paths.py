@@ -12,7 +12,8 @@ AnyPath = str | os.PathLike[str]
 STDIN = "-"
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))  # the package's own
 
-_ROTATED = re.compile(r"(.+\.\w+)[.-](?:\d[\d_-]*|old)(?:\.gz|\.zst)?")  # as logrotate names them
+# As logrotate and our recorder name them.
+_ROTATED = re.compile(r"(.+\.\w+|[^.]+(?=\.))[.-](\d[\d_-]*|old)(?:\.gz|\.zst)?")
 _SUFFIXES = re.compile(r"(?<=[^/])(?:\.[a-z]+)+$")
 
 
@@ -38,6 +39,12 @@ def rotated_from(path: Path) -> Path | None:
     """`run.jsonl` for `run.jsonl.1` or `run.jsonl-20240101.gz`."""
     rotated = _ROTATED.fullmatch(path.name)
     return path.with_name(rotated[1]) if rotated else None
+
+
+def rotation_number(path: Path) -> int | None:
+    """2 for `run.jsonl.2`; None for a date."""
+    rotated = _ROTATED.fullmatch(path.name)
+    return int(rotated[2]) if rotated and re.fullmatch(r"\d{1,5}", rotated[2]) else None
 
 
 def natural_order(text: str) -> list[tuple[str, int]]:

@@ -15,7 +15,8 @@ from streamprof.base.paths import as_argument
 from streamprof.base.text import printable
 from streamprof.base.units import parse_size, parse_time
 from streamprof.ledger.collector import Collector
-from streamprof.pipeline.driver import analyse
+from streamprof.pipeline.driver import Driver, Periodic
+from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import new_collector
 from streamprof.readers.io.source import Progress, ReadOptions
 from streamprof.render.text.terminal import say, tell
@@ -121,18 +122,14 @@ def load(
     options: ReadOptions | None = None,
     *,
     until: str | None = None,
+    periodic: Periodic | None = None,
     accept_saved: bool = False,
 ) -> Snapshot:
     """Replays a command's input, with a progress bar."""
     with progress_bar(file) as progress:
-        return analyse(
-            file,
-            collector or new_collector(),
-            options,
-            until=until,
-            progress=progress,
-            accept_saved=accept_saved,
-        )
+        input = Input(file, options, progress)
+        driver = Driver(input, collector or new_collector(), until=until, periodic=periodic)
+        return driver.run(accept_saved=accept_saved)
 
 
 def pick_device(snapshot: Snapshot, name: str) -> Device:
@@ -147,7 +144,11 @@ def print_json(document: Any) -> None:
 
 def repairs(snapshot: Snapshot) -> dict[str, Any]:
     """The keys that every JSON object of ours carries."""
-    return {"complete": snapshot.complete, "anomalies": snapshot.anomalies}
+    return {
+        "events": snapshot.events,
+        "complete": snapshot.complete,
+        "anomalies": snapshot.anomalies,
+    }
 
 
 def wrote(output: Path, snapshot: Snapshot, as_json: bool) -> None:

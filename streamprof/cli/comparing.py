@@ -18,11 +18,15 @@ def one_standard_input(*files: str | None) -> None:
 
 
 def repairs(inputs: Inputs) -> dict[str, Any]:
-    """As `common.repairs`, for all the inputs together."""
+    """As `common.repairs`, for all the inputs together. The events are the first one's."""
     anomalies: Counter[str] = Counter()
     for _, snapshot in inputs:
         anomalies.update(snapshot.anomalies)
-    return {"complete": all(run.complete for _, run in inputs), "anomalies": dict(anomalies)}
+    return {
+        "events": inputs[0][1].events,
+        "complete": all(run.complete for _, run in inputs),
+        "anomalies": dict(anomalies),
+    }
 
 
 def warn_of_repairs(inputs: Inputs, cautions: Sequence[str], strict: bool) -> None:

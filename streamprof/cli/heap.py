@@ -10,7 +10,9 @@ from streamprof.base.errors import InputError
 from streamprof.base.files import dump_json, write_atomically
 from streamprof.base.units import format_size
 from streamprof.cli import common
-from streamprof.pipeline.compiled import Views, analyse_views, list_modules
+from streamprof.handlers.heap import HeapWatcher
+from streamprof.pipeline.driver import Driver
+from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import figures, new_collector
 from streamprof.readers.io.source import ReadOptions
 from streamprof.render.data.heap_proto import heap_binary, heap_document
@@ -66,19 +68,18 @@ def command(
         if output.suffix.lower() not in (".svg", ".json", *_BINARY_SUFFIXES):
             raise typer.BadParameter(f"{output} must end in .svg, .pb or .json", param_hint="-o")
         common.protect_input(file, output)
-    options = ReadOptions(module=module, memory_space=memory_space)
+    options = ReadOptions(
+        module=module, memory_space=memory_space, heap=True, prefer_module=not device
+    )
+    collector = new_collector(figures())
+    watcher = collector.need(HeapWatcher)
     with common.progress_bar(file) as progress:
-        views = analyse_views(
-            file,
-            new_collector(figures()),
-            options,
-            progress=progress,
-            prefer_module=not device,
-            with_plans=False,
-        )
-    view, snapshot = _chosen(views, device), views.snapshot
+        input = Input(file, options, progress)
+        snapshot = Driver(input, collector).run()
+    heaps = [input.heap] if input.heap else [watcher.view(n, snapshot) for n in watcher.devices()]
+    view = _chosen(heaps, snapshot.name or "", device)
     notes = [f"Note: {note}" for note in (*view.notes, *snapshot.notes)]
-    if others := [_peak_of(other) for other in views.heaps if other is not view]:
+    if others := [_peak_of(other) for other in heaps if other is not view]:
         notes.append(f"Note: Other devices, for --device: {', '.join(others)}.")
     for output in outputs or []:
         write_atomically(output, _content(output, view, snapshot, notes))
@@ -97,14 +98,13 @@ def _peak_of(view: HeapView) -> str:
     return f"{view.device} ({format_size(view.peak_bytes)})"
 
 
-def _chosen(views: Views, device: str | None) -> HeapView:
-    name = views.snapshot.name or ""
+def _chosen(heaps: list[HeapView], name: str, device: str | None) -> HeapView:
     if device is None:
-        return views.heaps[0] if views.heaps else HeapView(name=name, device="no device")
-    for view in views.heaps:
+        return heaps[0] if heaps else HeapView(name=name, device="no device")
+    for view in heaps:
         if view.device == device:
             return view
-    known = ", ".join(map(_peak_of, views.heaps)) or "none"
+    known = ", ".join(map(_peak_of, heaps)) or "none"
     raise InputError(f"{name} has no memory on a device {device!r}; its devices are: {known}")
 
 
@@ -117,6 +117,8 @@ def _content(output: Path, view: HeapView, snapshot: Snapshot, notes: list[str])
 
 
 def _print_modules(file: str, as_json: bool) -> None:
+    from streamprof.readers.xla.listing import list_modules
+
     modules = list_modules(file)
     if as_json:
         common.print_json({"modules": [{"name": n, "allocated_bytes": b} for n, b in modules]})

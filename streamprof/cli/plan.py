@@ -4,7 +4,9 @@ import msgspec
 import typer
 
 from streamprof.cli import common
-from streamprof.pipeline.compiled import read_plans
+from streamprof.pipeline.driver import Driver
+from streamprof.pipeline.inputs import Input
+from streamprof.pipeline.questions import figures, new_collector
 from streamprof.readers.io.source import ReadOptions
 from streamprof.readers.mxnet.plan import HOW_TO_LOG
 from streamprof.render.text.plan import plans_lines
@@ -30,9 +32,12 @@ def command(
     strict: common.Strict = False,
 ) -> None:
     """List a compiler's memory plan node by node: MXNet's, or XLA's."""
-    options = ReadOptions(module=module, memory_space=memory_space)
+    options = ReadOptions(module=module, memory_space=memory_space, plans=True, needs_memory=False)
     with common.progress_bar(file) as progress:
-        plans, snapshot = read_plans(file, options, progress)
+        input = Input(file, options, progress)
+        snapshot = Driver(input, new_collector(figures())).run()
+    plans = input.plans
+    assert plans is not None
     if as_json:
         document = msgspec.structs.asdict(plans)
         common.print_json({**document, "notes": snapshot.notes, **common.repairs(snapshot)})

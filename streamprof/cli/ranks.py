@@ -52,7 +52,7 @@ def command(
         raise typer.BadParameter("--json and -o - both need standard output")
     inputs = find_inputs(locations)
     if output is not None:
-        for path in inputs.traces:
+        for path in inputs.files:
             common.protect_input(str(path), output)
     with many.files_bar() as progress:
         result = read_ranks(

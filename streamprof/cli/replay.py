@@ -2,7 +2,7 @@ from functools import partial
 from typing import Annotated
 
 from streamprof.cli import common, periodic
-from streamprof.pipeline.driver import Periodic, analyse
+from streamprof.pipeline.driver import Periodic
 from streamprof.pipeline.questions import new_collector
 from streamprof.readers.io.source import ReadOptions
 from streamprof.render.text.terminal import tell
@@ -34,14 +34,8 @@ def command(
             tell("streamprof: warning: periodic snapshots are written only with -o DIR")
         else:
             schedule = Periodic(partial(folder.write, numbered=True), every, every_events)
-    with common.progress_bar(file) as progress:
-        snapshot = analyse(
-            file,
-            collector,
-            ReadOptions(module=module, memory_space=memory_space),
-            until=until,
-            periodic=schedule,
-            progress=progress,
-            accept_saved=schedule is None and until is None,
-        )
+    options = ReadOptions(module=module, memory_space=memory_space)
+    snapshot = common.load(
+        file, collector, options, until=until, periodic=schedule, accept_saved=True
+    )
     periodic.conclude(snapshot, file, folder, as_json, strict)

@@ -7,8 +7,8 @@ from streamprof.base.files import write_atomically
 from streamprof.cli import common
 from streamprof.cli import folders as many
 from streamprof.cli.ranks import suspect_file
-from streamprof.export.report import is_job, make_report
-from streamprof.pipeline.folders import find_inputs
+from streamprof.export.report import make_report
+from streamprof.pipeline.folders import find_inputs, is_job
 from streamprof.pipeline.read_job import read_ranks
 from streamprof.readers.io.source import ReadOptions
 
@@ -36,7 +36,7 @@ def command(
     job = None
     if is_job(file, options):
         inputs = find_inputs([file])
-        for path in inputs.traces:
+        for path in inputs.files:
             common.protect_input(str(path), output)
         with many.files_bar() as files_done:
             job = read_ranks(inputs, progress=files_done)

@@ -2,6 +2,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,7 @@ from streamprof.cli import common, periodic
 from streamprof.cli.export import Experiment
 from streamprof.export.snapshot_folder import SnapshotFolder
 from streamprof.ledger.collector import Collector
+from streamprof.pipeline.driver import Periodic
 from streamprof.pipeline.folders import names_many
 from streamprof.pipeline.follow.log import Follower
 from streamprof.pipeline.follow.loop import Followed, run_tail
@@ -153,10 +155,9 @@ def command(
 def _follow_log(file: str, every_events: int | None, plan: _Plan) -> None:
     with ExitStack() as stack:
         view = stack.enter_context(live_view(to_stderr=plan.as_json))
-        follower = Follower(file, lambda: plan.new_collector(file), view.notify, every_events)
 
-        def publish(numbered: bool) -> None:
-            snapshot = follower.snapshot()
+        def publish(numbered: bool, snapshot: "Snapshot | None" = None) -> None:
+            snapshot = snapshot or follower.snapshot()
             plan.serve(snapshot)
             if plan.folder:
                 plan.folder.write(snapshot, numbered=numbered)
@@ -168,7 +169,8 @@ def _follow_log(file: str, every_events: int | None, plan: _Plan) -> None:
             stack.close()
             periodic.conclude(snapshot, file, plan.folder, plan.as_json, plan.strict)
 
-        follower.on_count = lambda: publish(numbered=True)
+        counted = Periodic(partial(publish, True), every_events=every_events)
+        follower: Follower = Follower(file, lambda: plan.new_collector(file), view.notify, counted)
         plan.run(follower, publish, conclude)
 
 

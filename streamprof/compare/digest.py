@@ -61,6 +61,7 @@ class Digest(Struct):
     last_step: int | None
     oom_count: int
     first_oom: Failure | None
+    findings: list[str]  # their titles
     curve: Timeline  # only `max` is filled
     packed_peak: bytes  # compressed, since of a thousand ranks only two are ever opened
 
@@ -68,9 +69,10 @@ class Digest(Struct):
         return msgspec.json.decode(zlib.decompress(self.packed_peak), type=Peak)
 
 
-class Unreadable(Struct):
+class Unreadable(Struct, omit_defaults=True):
     file: str
     error: str
+    stray: bool = False  # neither its content nor its name says that it is a trace
 
 
 def wall_time(first_t: int, start_time_secs: float | None) -> int | None:
@@ -143,6 +145,7 @@ def digest_of(path: str | Path, snapshot: Snapshot, wanted_device: str | None = 
         last_step=device.steps[-1].last_step if device.steps else None,
         oom_count=sum(each.oom_count for each in devices.values()),
         first_oom=min(failures, key=lambda failure: failure.t, default=None),
+        findings=[shorten(finding.title, _TEXT_LIMIT) for finding in snapshot.findings],
         curve=_coarse(device.timeline),
         packed_peak=zlib.compress(msgspec.json.encode(device.peak), 1),
     )

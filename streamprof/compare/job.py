@@ -52,6 +52,8 @@ class Rank(Struct):
     curve: Timeline
     complete: bool
     anomalies: dict[str, int]
+    events: int
+    findings: list[str]  # their titles
 
 
 class Spread(Struct):
@@ -161,11 +163,12 @@ def _row(file: str, digest: Digest, number: tuple[int, RankFrom], offset: int) -
 def compare_ranks(files: Mapping[str, Digest], unreadable: Sequence[Unreadable] = ()) -> Ranks:
     """`files` are keyed by the name to show, from which a rank may have to be read."""
     result = Ranks()
-    for file in unreadable:
-        result.skip(file)
+    result.skip(unreadable, read_any=bool(files))
     if not files:
         return result
-    numbers = dict(zip(files, _numbered(files, [file.file for file in unreadable]), strict=True))
+    numbers = dict(
+        zip(files, _numbered(files, [f.file for f in unreadable if not f.stray]), strict=True)
+    )
     if earlier := _earlier_runs(numbers):
         files = {name: digest for name, digest in files.items() if name not in earlier}
         result.notes.append(f"Passed over as earlier runs: {shorten(', '.join(earlier), 200)}")

@@ -1,10 +1,12 @@
 """What was repaired or left out, over many files."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
 from streamprof.base.errors import InputError
+from streamprof.base.text import shorten
 from streamprof.base.units import plural
 from streamprof.compare.digest import Unreadable
 
@@ -39,11 +41,18 @@ class Tally(Struct, kw_only=True):
             self._add(name, count)
             self.warnings.append(f"{name} ({count:,}): {text}")
 
-    def skip(self, file: Unreadable) -> None:
-        self.complete = False
-        self._add("unreadable_file")
-        self.unreadable.append(file)
-        self.warnings.append(f"skipped: {file.error}")
+    def skip(self, files: Sequence[Unreadable], *, read_any: bool) -> None:
+        """Stray files get only a note, unless there is nothing else."""
+        strays = [file.file for file in files if file.stray and read_any]
+        if strays:
+            listed = shorten(", ".join(strays), 200)
+            self.notes.append(f"Passed over {plural(len(strays), 'other file')}: {listed}")
+        for file in files:
+            if not (file.stray and read_any):
+                self.complete = False
+                self._add("unreadable_file")
+                self.unreadable.append(file)
+                self.warnings.append(f"skipped: {file.error}")
 
     def nothing_read(self, where: object) -> InputError:
         if not self.unreadable:

@@ -1,6 +1,7 @@
 """Any input as our own event log."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,27 +9,36 @@ import msgspec
 
 from streamprof.base.paths import AnyPath
 from streamprof.base.version import GENERATOR, LOG_VERSION
-from streamprof.events import Anomaly, Event, Header, SessionEnd, SessionStart
+from streamprof.events import Anomaly, Header, SessionEnd, SessionStart
 from streamprof.events.base import NO_TIME
 from streamprof.export.output import compressed_output
-from streamprof.pipeline.driver import feed_all, named
+from streamprof.pipeline.driver import Driver
+from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import figures, new_collector
-from streamprof.readers import Batches, open_input, read_events
+from streamprof.readers import Batches
 from streamprof.readers.io.source import Progress, ReadOptions
 from streamprof.snapshot import Snapshot
 
+_WRITTEN_BY_US: dict[str, Any] = {
+    "version": LOG_VERSION,
+    "writer": GENERATOR,
+    "heartbeat_secs": None,
+    "part": 0,
+}
 
-def _copied(batches: Batches, file: IO[bytes], header: Header) -> Iterator[list[Event]]:
+
+def _copied(batches: Batches, file: IO[bytes], input: Input) -> Batches:
     encoder = msgspec.json.Encoder()
     begun = False
     for batch in filter(None, batches):
         if not begun:
+            header = Header(LOG_VERSION, Path(input.name).name, source=input.format.name)
             if isinstance(own := batch[0], Header):
                 del batch[0]
                 header = msgspec.structs.replace(
                     own, name=own.name or header.name, source=own.source or header.source
                 )
-            batch.insert(0, msgspec.structs.replace(header, version=LOG_VERSION, writer=GENERATOR))
+            batch.insert(0, msgspec.structs.replace(header, **_WRITTEN_BY_US))
             begun = True
         file.write(encoder.encode_lines(batch))
         yield batch
@@ -62,12 +72,10 @@ def export_log(
     hparams: Mapping[str, Any] | None = None,
 ) -> Snapshot:
     """Writes every event, and the reader's repairs."""
-    options = ReadOptions(True, options.module, options.memory_space)
-    collector = new_collector(figures())
-    with open_input(path, options, progress) as (source, found), compressed_output(output) as file:
-        header = Header(LOG_VERSION, Path(source.name).name, source=found.name)
-        batches = read_events(source, found, options)
-        if hparams:
-            batches = _with_hparams(batches, hparams)
-        feed_all(_copied(batches, file, header), collector)
-    return named(collector.snapshot(), source.name, found.name)
+    input = Input(path, replace(options, detail=True), progress)
+    with compressed_output(output) as file:
+
+        def through(batches: Batches) -> Batches:
+            return _copied(_with_hparams(batches, hparams) if hparams else batches, file, input)
+
+        return Driver(input, new_collector(figures()), through=through).run()

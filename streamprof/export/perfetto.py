@@ -23,7 +23,8 @@ from streamprof.handlers.allocator import AllocatorHandler
 from streamprof.ledger.collector import Collector
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.tensor import Tensor
-from streamprof.pipeline.driver import analyse
+from streamprof.pipeline.driver import Driver
+from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import figures, new_collector
 from streamprof.readers.io.source import Progress, ReadOptions
 from streamprof.snapshot import Snapshot
@@ -199,6 +200,6 @@ def export_perfetto(
     collector = new_collector(figures())
     with compressed_output(output) as file:
         exporter = collector.add(_Exporter(collector, _TraceFile(file)))
-        snapshot = analyse(path, collector, replace(options, detail=True), progress=progress)
+        snapshot = Driver(Input(path, replace(options, detail=True), progress), collector).run()
         exporter.finish(snapshot)
     return snapshot

@@ -1,17 +1,15 @@
 """Gathers what an input has to show into the report's page."""
 
-from pathlib import Path
+from dataclasses import replace
 
-from streamprof.base.errors import InputError
 from streamprof.base.paths import STDIN, as_argument
 from streamprof.compare.job import Ranks
 from streamprof.handlers.operators.query import Query
-from streamprof.pipeline.compiled import analyse_views
-from streamprof.pipeline.folders import names_many
+from streamprof.pipeline.driver import Driver
+from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.operators import watch_operators
 from streamprof.pipeline.questions import new_collector
 from streamprof.readers.io.source import Progress, ReadOptions
-from streamprof.readers.xla.dump import find_module_file
 from streamprof.render.report import page_html
 from streamprof.render.report.model import page_data
 from streamprof.render.report.sections import (
@@ -23,17 +21,6 @@ from streamprof.render.report.sections import (
 from streamprof.snapshot import Snapshot
 
 _OPERATORS = Query(aggregate="sum", aggregate_by="name", order_by="self_time", top=200)
-
-
-def is_job(location: str, options: ReadOptions) -> bool:
-    """A folder or a glob holds ranks, unless it is an XLA dump."""
-    if not names_many(location):
-        return False
-    try:
-        find_module_file(Path(location), options)
-    except InputError:
-        return True
-    return False
 
 
 def reopening(file: str, options: ReadOptions) -> list[str]:
@@ -55,21 +42,13 @@ def make_report(
     """With `job`, its ranks come first, and `file` is the one to show in detail."""
     collector = new_collector(capacity=capacity)
     operators = watch_operators(collector, _OPERATORS)
-    views = analyse_views(
-        file,
-        collector,
-        options,
-        until=until,
-        progress=progress,
-        accept_saved=until is None,
-        runtime_heaps=False,
-    )
-    snapshot = views.snapshot
-    was_saved = collector.live.clock.events != snapshot.events
+    input = Input(file, replace(options, heap=True, plans=True), progress)
+    snapshot = Driver(input, collector, until=until).run(accept_saved=True)
+    was_saved = input.saved is not None
     sections = [
         *([rank_section(job)] if job else []),
-        *map(heap_section, views.heaps),
-        *(plan_sections(views.plans) if views.plans else []),
+        *([heap_section(input.heap)] if input.heap else []),
+        *(plan_sections(input.plans) if input.plans else []),
         *([] if was_saved else operator_sections(operators.table(snapshot))),
     ]
     remarks = [f"The views below the ranks show {file}."] if job else []

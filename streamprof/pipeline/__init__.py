@@ -1,1 +1,1 @@
-"""Inputs, and the one driver that takes them through a collector."""
+"""Folder, and the one driver that takes them through a collector."""

@@ -1,19 +1,16 @@
 """The one way through: input, reader, collector, snapshot."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
-from streamprof.base.paths import AnyPath
 from streamprof.base.units import format_moment, parse_time
 from streamprof.events import Event, Note
 from streamprof.events.base import NO_TIME
+from streamprof.findings.diagnosis import with_capacity
 from streamprof.ledger.collector import Collector
-from streamprof.readers import SAVED_SNAPSHOT, Batches, open_input, read_events
-from streamprof.readers.io.source import Progress, ReadOptions
-from streamprof.snapshot import Snapshot, decode_snapshot
-
-MAX_SNAPSHOT_BYTES = 2**30
+from streamprof.pipeline.inputs import Input
+from streamprof.readers import Batches
+from streamprof.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -25,125 +22,117 @@ class Periodic:
     every_events: int | None = None
 
 
-def ticks(time: str | int, collector: Collector) -> int:
-    """A typed time on the trace's clock, which is known once its header has been read."""
-    return time if isinstance(time, int) else parse_time(time, collector.session.header.clock)
+class Driver:
+    """Takes an input through a collector. Nothing else feeds one.
+
+    `until` is the trace time at which to stop. `through` stands between the two, as an export does.
+    """
+
+    def __init__(
+        self,
+        input: Input,
+        collector: Collector,
+        *,
+        until: str | int | None = None,
+        periodic: Periodic | None = None,
+        through: Callable[[Batches], Batches] = iter,
+    ) -> None:
+        self.input = input
+        self.collector = collector
+        self._until = until
+        self._periodic = periodic
+        self._through = through
+        self._due: int | None = None  # of the next snapshot by trace time
+
+    def run(self, *, accept_saved: bool = False) -> Snapshot:
+        """Reads to the end. With `accept_saved`, a result that the input holds will do."""
+        for _ in self.steps(accept_saved and self._until is None and self._periodic is None):
+            pass
+        return self.snapshot()
+
+    def steps(self, accept_saved: bool = False) -> Iterator[bool]:
+        """Feeds one batch at each turn, and says whether it had events."""
+        for batch in self._through(self.input.batches(self.collector.wants_detail, accept_saved)):
+            goes_on = self._feed(self._started(batch))
+            yield bool(batch)
+            if not goes_on:
+                return
+
+    def snapshot(self) -> Snapshot:
+        saved = self.input.saved
+        if saved is None:
+            return self.input.named(self.collector.snapshot())
+        if capacity := self.collector.settings.capacity:
+            with_capacity(saved, capacity)
+        return saved
+
+    def _ticks(self, time: str | int) -> int:
+        """A typed time on the trace's clock, which is known once its header has been read."""
+        clock = self.collector.session.header.clock
+        return time if isinstance(time, int) else parse_time(time, clock)
+
+    def _started(self, batch: list[Event]) -> list[Event]:
+        """Feeds the remarks in front of the first event, and sets the clock to that event."""
+        clock = self.collector.live.clock
+        if clock.started:
+            return batch
+        first = _first_after(batch, 0, NO_TIME)
+        self.collector.feed_batch(batch[:first])
+        if first < len(batch):
+            clock.start = clock.now = batch[first].t
+        return batch[first:]
+
+    def _feed(self, batch: list[Event]) -> bool:
+        """Says whether to go on."""
+        if self._until is None or not batch:
+            self._feed_periodically(batch)
+            return True
+        clock = self.collector.live.clock
+        last = clock.origin + self._ticks(self._until)
+        stop = _first_after(batch, 0, last)
+        self._feed_periodically(batch[:stop])
+        if stop < len(batch):
+            clock.now = max(clock.now, last)
+            moment = format_moment(last, clock.origin, self.collector.session.header.clock)
+            self.collector.feed_batch([Note(f"Stopped at {moment} as asked; the input goes on.")])
+        return stop == len(batch)
+
+    def _feed_periodically(self, batch: list[Event]) -> None:
+        periodic = self._periodic
+        if periodic and periodic.every is not None and batch:
+            self._feed_timed(batch, max(self._ticks(periodic.every), 1), periodic.take)
+        elif periodic and periodic.every_events is not None:
+            self._feed_counting(batch, periodic.every_events, periodic.take)
+        else:
+            self.collector.feed_batch(batch)
+
+    def _feed_counting(
+        self, batch: list[Event], every: int, take: Callable[[Snapshot], None]
+    ) -> None:
+        clock, position = self.collector.live.clock, 0
+        while position < len(batch):
+            before = clock.events
+            room = every - before % every
+            self.collector.feed_batch(batch[position : position + room])
+            position += room
+            if clock.events > before and clock.events % every == 0:
+                take(self.snapshot())
+
+    def _feed_timed(
+        self, batch: list[Event], period: int, take: Callable[[Snapshot], None]
+    ) -> None:
+        clock, position = self.collector.live.clock, 0
+        due = clock.start + period if self._due is None else self._due
+        while (stop := _first_after(batch, position, due)) < len(batch):
+            self.collector.feed_batch(batch[position:stop])
+            clock.now = due
+            take(self.snapshot())
+            # Periods in which nothing happened get no snapshot.
+            due += -(-(batch[stop].t - due) // period) * period
+            position = stop
+        self.collector.feed_batch(batch[position:])
+        self._due = due
 
 
 def _first_after(events: list[Event], start: int, t: int) -> int:
     return next((i for i in range(start, len(events)) if events[i].t > t), len(events))
-
-
-def _started(batches: Batches, collector: Collector) -> Iterator[list[Event]]:
-    """Feeds the remarks in front of the first event, and sets the clock to that event's time."""
-    clock = collector.live.clock
-    for batch in batches:
-        if not clock.started:
-            first = _first_after(batch, 0, NO_TIME)
-            collector.feed_batch(batch[:first])
-            batch = batch[first:]
-            if batch:
-                clock.start = clock.now = batch[0].t
-        if batch:
-            yield batch
-
-
-def _up_to(batches: Batches, collector: Collector, until: str | int) -> Batches:
-    clock = collector.live.clock
-    for batch in batches:
-        last = clock.origin + ticks(until, collector)
-        stop = _first_after(batch, 0, last)
-        yield batch[:stop]
-        if stop < len(batch):
-            clock.now = max(clock.now, last)
-            moment = format_moment(last, clock.origin, collector.session.header.clock)
-            yield [Note(f"Stopped at {moment} as asked; the input goes on.")]
-            return
-
-
-def feed_counting(
-    events: list[Event], collector: Collector, every: int | None, take: Callable[[], None]
-) -> None:
-    """Feeds events, and calls `take` at each multiple of `every`, if that is given."""
-    if every is None:
-        collector.feed_batch(events)
-        return
-    clock, position = collector.live.clock, 0
-    while position < len(events):
-        before = clock.events
-        room = every - before % every
-        collector.feed_batch(events[position : position + room])
-        position += room
-        if clock.events > before and clock.events % every == 0:
-            take()
-
-
-def _feed_timed(
-    batches: Batches, collector: Collector, every: str | int, take: Callable[[], None]
-) -> None:
-    clock, due = collector.live.clock, None
-    for batch in batches:
-        period, position = max(ticks(every, collector), 1), 0
-        due = clock.start + period if due is None else due
-        while (stop := _first_after(batch, position, due)) < len(batch):
-            collector.feed_batch(batch[position:stop])
-            clock.now = due
-            take()
-            # Periods in which nothing happened get no snapshot.
-            due += -(-(batch[stop].t - due) // period) * period
-            position = stop
-        collector.feed_batch(batch[position:])
-
-
-def feed_all(
-    batches: Batches,
-    collector: Collector,
-    until: str | int | None = None,
-) -> None:
-    for batch in _bounded(batches, collector, until):
-        collector.feed_batch(batch)
-
-
-def _bounded(batches: Batches, collector: Collector, until: str | int | None) -> Batches:
-    batches = _started(batches, collector)
-    return batches if until is None else _up_to(batches, collector, until)
-
-
-def named(snapshot: Snapshot, source_name: str, format_name: str) -> Snapshot:
-    """Fills in what the input's header left out."""
-    snapshot.name = snapshot.name or Path(source_name).name
-    snapshot.source = snapshot.source or format_name
-    return snapshot
-
-
-def analyse(
-    path: AnyPath,
-    collector: Collector,
-    options: ReadOptions | None = None,
-    *,
-    until: str | int | None = None,
-    periodic: Periodic | None = None,
-    progress: Progress | None = None,
-    accept_saved: bool = False,
-) -> Snapshot:
-    """Replays any input into `collector`. With `accept_saved`, a saved snapshot is just loaded."""
-    options = options or ReadOptions()
-    options = replace(options, detail=options.detail or collector.wants_detail)
-    with open_input(path, options, progress) as (source, found):
-        if found is SAVED_SNAPSHOT and accept_saved:
-            return decode_snapshot(source.read_all(MAX_SNAPSHOT_BYTES), source.name)
-
-        def snapshot() -> Snapshot:
-            return named(collector.snapshot(), source.name, found.name)
-
-        def take() -> None:
-            if periodic:
-                periodic.take(snapshot())
-
-        batches = _bounded(read_events(source, found, options), collector, until)
-        if periodic and periodic.every is not None:
-            _feed_timed(batches, collector, periodic.every, take)
-        else:
-            for batch in batches:
-                feed_counting(batch, collector, periodic.every_events if periodic else None, take)
-        return snapshot()

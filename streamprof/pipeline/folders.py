@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,22 +15,31 @@ from streamprof.base.paths import (
     display_name,
     files_below,
     natural_order,
+    rotated_from,
     stem,
     unreadable,
 )
+from streamprof.pipeline.rotation import earlier_parts
+from streamprof.readers import file_of_folder
+from streamprof.readers.io.source import ReadOptions
 from streamprof.readers.tensorboard import is_event_file
 
 _RESULT_NAME = re.compile(r"(?:latest|snapshot-\d{6,})\.json|.*\.svg")
 
 
-class Inputs(NamedTuple):
+class Folder(NamedTuple):
     root: Path  # the deepest folder that holds all that was asked for
-    traces: list[Path]
+    traces: list[Path]  # one for each run: a rotated log stands for its earlier parts too
     event_files: list[Path]  # TensorBoard's
+    parts: Mapping[Path, Sequence[Path]] = {}  # by log
 
     def name(self, path: Path) -> str:
         """The path below the root."""
         return display_name(path.relative_to(self.root).as_posix())
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.traces, *(part for earlier in self.parts.values() for part in earlier)]
 
     def short_names(self) -> dict[Path, str]:
         """Each trace's name, without its suffixes unless they are what tells it from another."""
@@ -69,7 +78,7 @@ def _matches(location: AnyPath) -> list[Path]:
     return [Path(os.path.abspath(location))]
 
 
-def find_inputs(locations: Sequence[AnyPath], *, saved_results: bool = True) -> Inputs:
+def find_inputs(locations: Sequence[AnyPath], *, saved_results: bool = True) -> Folder:
     """Folders are searched to any depth. What streamprof itself left in them is passed over.
 
     With `saved_results`, folders that hold nothing else stand for their latest snapshots.
@@ -85,4 +94,20 @@ def find_inputs(locations: Sequence[AnyPath], *, saved_results: bool = True) -> 
         files = {path for path in results if path.name == "latest.json"}
     ordered = sorted(files, key=lambda path: (natural_order(str(path)), path))
     traces = [path for path in ordered if "tfevents" not in path.name]
-    return Inputs(root, traces, list(filter(is_event_file, ordered)))
+    logs = set(traces) & set(map(rotated_from, traces))
+    found_parts = {log: [part.path for part in earlier_parts(log)] for log in traces if log in logs}
+    parts = {log: earlier for log, earlier in found_parts.items() if earlier}
+    joined = {part for earlier in parts.values() for part in earlier}
+    traces = [path for path in traces if path not in joined]
+    return Folder(root, traces, list(filter(is_event_file, ordered)), parts)
+
+
+def is_job(location: str, options: ReadOptions) -> bool:
+    """A folder or a glob holds many runs, unless it is one run's dump."""
+    if not names_many(location):
+        return False
+    try:
+        file_of_folder(Path(location), options)
+    except InputError:
+        return options.module is None or is_pattern(location)
+    return False

@@ -2,12 +2,12 @@
 
 from streamprof.base.paths import AnyPath
 from streamprof.compare.job import Ranks, compare_ranks
-from streamprof.pipeline.folders import Inputs, find_inputs
+from streamprof.pipeline.folders import Folder, find_inputs
 from streamprof.pipeline.parallel import FilesDone, replay_all
 
 
 def read_ranks(
-    where: Inputs | AnyPath,
+    where: Folder | AnyPath,
     *,
     device: str | None = None,
     jobs: int | None = None,
@@ -15,7 +15,7 @@ def read_ranks(
     progress: FilesDone | None = None,
 ) -> Ranks:
     """Compares the traces in a folder or a glob as the ranks of one job."""
-    inputs = where if isinstance(where, Inputs) else find_inputs([where])
+    inputs = where if isinstance(where, Folder) else find_inputs([where])
     digests, unreadable, notes = replay_all(
         inputs, device=device, jobs=jobs, scheduler=scheduler, progress=progress
     )

@@ -1,24 +1,19 @@
 """Gathers the sessions of a sweep from traces and from TensorBoard's event files."""
 
-import re
-
 from streamprof.base.errors import InputError
 from streamprof.base.paths import natural_order
-from streamprof.base.text import shorten
 from streamprof.base.units import plural
 from streamprof.compare.sweep import Run, Runs, run_of_logged, run_of_trace
 from streamprof.events.devices import is_device
-from streamprof.pipeline.folders import Inputs
+from streamprof.pipeline.folders import Folder
 from streamprof.pipeline.parallel import FilesDone, replay_all
 from streamprof.readers.tensorboard.logdir import LogDir
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.anomalies import Anomalies
 
-_TRACE_NAME = re.compile(r"(?:\.(?:jsonl|ndjson|pickle|pb|gz|zst)|(?:trace|profile)[^/]*\.json)$")
-
 
 def read_runs(
-    inputs: Inputs,
+    inputs: Folder,
     *,
     peak_metric: str | None = None,
     device: str | None = None,
@@ -34,14 +29,7 @@ def read_runs(
         inputs, device=device, jobs=jobs, scheduler=scheduler, progress=progress
     )
     result.notes += notes
-    # A sweep's folder also holds checkpoints, settings and output, and nothing is lost with them.
-    others = [file.file for file in unreadable if not _TRACE_NAME.search(file.file)]
-    for file in unreadable:
-        if _TRACE_NAME.search(file.file) or not (digests or result.sessions):
-            result.skip(file)
-    if others:
-        listed = shorten(", ".join(others), 200)
-        result.notes.append(f"Passed over {plural(len(others), 'other file')}: {listed}")
+    result.skip(unreadable, read_any=bool(digests or result.sessions))
     for path, name in inputs.short_names().items():
         if (digest := digests.get(path)) is None:
             continue
@@ -78,7 +66,7 @@ def _drop_other_peaks(result: Runs, device: str) -> None:
         )
 
 
-def _add_logged(result: Runs, inputs: Inputs, peak_metric: str | None) -> dict[str, list[Run]]:
+def _add_logged(result: Runs, inputs: Folder, peak_metric: str | None) -> dict[str, list[Run]]:
     """Returns the sessions that streamprof exported, by their trace's fingerprint."""
     anomalies, damage = Anomalies(), Snapshot()
     logdir = LogDir(inputs.root, inputs.event_files, anomalies)

@@ -1,7 +1,8 @@
-"""Readers turn each format into the same events.
+"""Readers turn each format into the same events. No format is named outside this package.
 
 A reader is a module with `recognise(head) -> bool`, which looks at the first MiB of the content,
-and `read(source, options)`, which yields lists of events in time order.
+and `read(source, options)`, which yields lists of events in time order. One whose files hold a
+finished result also has `saved(source)`.
 """
 
 import importlib
@@ -9,26 +10,34 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from streamprof.base.errors import InputError
+from streamprof.base.errors import ForeignError, InputError
 from streamprof.base.files import scratch_file
 from streamprof.base.paths import AnyPath
+from streamprof.base.plugins import READERS, load_plugins
 from streamprof.events import Anomaly, Event
 from streamprof.readers import log
 from streamprof.readers.io.source import HEAD_BYTES, Progress, ReadOptions, Source, open_source
+from streamprof.readers.log.repair import checked
 
 Batches = Iterator[list[Event]]
 
 
 class Format(NamedTuple):
     name: str
-    module: str  # imported only when its turn comes
+    module: str = ""  # imported only when its turn comes
+    compiled: bool = False  # it can hold a compiler's plan
+    outside: Any = None  # another package's reader, in place of `module`
+
+    @property
+    def reader(self) -> Any:
+        return self.outside or importlib.import_module(f"{__name__}.{self.module}")
 
 
 LOG = Format("log", "log")
-MXNET_PLAN = Format("mxnet-plan", "mxnet.plan")
-SAVED_SNAPSHOT = Format("snapshot", "")
+_SAVED_SNAPSHOT = Format("snapshot", "saved_snapshot")
+_MXNET_PLAN = Format("mxnet-plan", "mxnet.plan", compiled=True)
 
 # In the order of trial: the surest signs first.
 FOREIGN_FORMATS = (
@@ -38,12 +47,11 @@ FOREIGN_FORMATS = (
     Format("megengine-graph", "megengine.graph"),
     Format("mxnet-profile", "mxnet.profile"),
     Format("pytorch-trace", "torch_trace"),
-    Format("xla-capture", "xla.capture"),
-    Format("xla-module", "xla.module"),
-    MXNET_PLAN,
+    Format("xla-capture", "xla.capture", compiled=True),
+    Format("xla-module", "xla.module", compiled=True),
+    _MXNET_PLAN,
 )
 
-_SNAPSHOT_KEYS = (rb'"version"\s*:\s*\d', rb'"anomalies"\s*:\s*\{')
 _CUT_OBJECT = re.compile(rb'\{\s*("[^}]{0,200})?')
 _LONGEST_PREAMBLE = 1_000_000  # lines of program output before a log's first event
 _LONGEST_SEARCH = 256 * 2**20  # bytes of program output before a line of MXNet's
@@ -51,7 +59,7 @@ _LONGEST_SIGN = 4096
 
 
 def _foreign(source: Source) -> InputError:
-    return InputError(
+    return ForeignError(
         f"{source.name} is not in a format that streamprof reads; give it an event log, a PyTorch "
         "profiler trace or memory snapshot, or a file from XLA, MegEngine or MXNet"
     )
@@ -59,11 +67,18 @@ def _foreign(source: Source) -> InputError:
 
 def _eventless(source: Source, cut: bool) -> InputError:
     how = "is cut before its first event" if cut else "is empty"
-    return InputError(f"{source.name} {how}; if it is still being written, use streamprof tail")
+    return ForeignError(f"{source.name} {how}; if it is still being written, use streamprof tail")
 
 
-def _is_saved_snapshot(head: bytes) -> bool:
-    return head.lstrip().startswith(b"{") and all(re.search(key, head) for key in _SNAPSHOT_KEYS)
+def _is_reader(found: object) -> bool:
+    return hasattr(found, "recognise") and hasattr(found, "read")
+
+
+def _candidates() -> Iterator[Format]:
+    yield _SAVED_SNAPSHOT
+    outside = load_plugins(READERS, _is_reader, "a module with recognise and read")
+    yield from (Format(name, outside=reader) for name, reader in outside.items())
+    yield from FOREIGN_FORMATS
 
 
 def detect(source: Source) -> Format:
@@ -73,10 +88,8 @@ def detect(source: Source) -> Format:
         raise _eventless(source, cut=bool(source.anomalies))
     if log.recognise(head) and not re.match(rb'\{"version":\d+,"generator"', head):
         return LOG
-    if _is_saved_snapshot(head):
-        return SAVED_SNAPSHOT
-    for candidate in FOREIGN_FORMATS:
-        if importlib.import_module(f"{__name__}.{candidate.module}").recognise(head):
+    for candidate in _candidates():
+        if candidate.reader.recognise(head):
             return candidate
     # Program output may fill the whole head; `read_events` gives up if no event follows.
     if log.recognise_among_text(head) or (len(head) >= HEAD_BYTES and b"\0" not in head):
@@ -86,15 +99,26 @@ def detect(source: Source) -> Format:
     raise _foreign(source)
 
 
+def file_of_folder(folder: Path, options: ReadOptions) -> Path:
+    """The file to read where a folder is one run, as an XLA dump is."""
+    from streamprof.readers.xla.dump import find_module_file
+
+    return find_module_file(folder, options)
+
+
+def no_plan(name: str) -> InputError:
+    from streamprof.readers.mxnet import plan
+
+    return plan.no_plan(name)
+
+
 @contextmanager
-def open_input(
+def open_file(
     path: AnyPath, options: ReadOptions, progress: Progress | None = None
 ) -> Iterator[tuple[Source, Format]]:
-    """Opens a file, standard input or an XLA dump folder, and finds its format."""
+    """Opens a file, standard input or a folder that is one run, and finds its format."""
     if Path(path).is_dir():
-        from streamprof.readers.xla.dump import find_module_file
-
-        path = find_module_file(Path(path), options)
+        path = file_of_folder(Path(path), options)
     with ExitStack() as stack:
         source = stack.enter_context(open_source(path, progress))
         found = detect(source)
@@ -105,15 +129,13 @@ def open_input(
 
 def _after_program_output(source: Source, scratch: IO[bytes]) -> Format:
     """Two formats come mixed into a program's output. The first sign of one decides."""
-    from streamprof.readers.mxnet import plan
-
     text = source.head
     for block in source.look_ahead(scratch, _LONGEST_SEARCH):
         text = text[-_LONGEST_SIGN:] + block
         if log.recognise_among_text(text):
             break
-        if plan.recognise(text):
-            return MXNET_PLAN
+        if _MXNET_PLAN.reader.recognise(text):
+            return _MXNET_PLAN
     return LOG
 
 
@@ -121,12 +143,9 @@ def read_events(
     source: Source, found: Format, options: ReadOptions, *, sure: bool = False
 ) -> Batches:
     """`sure` says that this is a log even if it turns out to hold no event."""
-    if found is SAVED_SNAPSHOT:
-        raise InputError(
-            f"{source.name} is a saved snapshot, which holds results but no events; "
-            "give this command the trace that it came from"
-        )
-    batches: Batches = importlib.import_module(f"{__name__}.{found.module}").read(source, options)
+    batches: Batches = found.reader.read(source, options)
+    if found.outside is not None:
+        batches = ([checked(event) for event in batch] for batch in batches)
     if found is LOG and not (sure or log.recognise(source.head)):
         batches = _only_if_events(batches, source)
     told = 0

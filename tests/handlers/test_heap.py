@@ -3,9 +3,8 @@ from itertools import accumulate
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamprof import Collector
+from streamprof import Collector, replay
 from streamprof.handlers import heap
-from streamprof.pipeline.compiled import analyse_views
 from tests.readers.xla.modules import MIB
 from tests.support import cli, write_log
 
@@ -59,7 +58,9 @@ def test_each_bucket_is_the_highest_level_of_its_points(tmp_path_factory, moves)
     path = write_log(tmp_path_factory.getbasetemp() / "buckets", records)
     limit, heap.MAX_POINTS = heap.MAX_POINTS, 8
     try:
-        (view,) = analyse_views(path, Collector()).heaps
+        collector = Collector()
+        watcher = collector.need(heap.HeapWatcher)
+        view = watcher.view("cpu", replay(path, collector))
     finally:
         heap.MAX_POINTS = limit
     width = view.events_per_point
@@ -93,9 +94,3 @@ def test_a_log_without_tensors_has_an_empty_heap(tmp_path):
     result = heap_of(tmp_path, [{"ev": "step", "t": 0, "step": 0}], "-o", picture)
     assert "peakHeapMib" not in result
     assert "peak 0 B" in picture.read_text(encoding="utf-8")
-
-
-def test_a_trace_can_be_replayed_without_its_heap_views(tmp_path):
-    path = write_log(tmp_path / "log", [produce(0, 1, MIB)])
-    views = analyse_views(path, Collector(), runtime_heaps=False)
-    assert (views.heaps, views.snapshot.devices["cpu"].peak.bytes) == ([], MIB)

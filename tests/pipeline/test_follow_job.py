@@ -121,7 +121,10 @@ def test_program_output_beside_the_logs_does_not_keep_the_job_open(tmp_path, fol
     (tmp_path / "stdout.txt").write_text("epoch 1\n")
     job = follow(tmp_path)
     wait_for(lambda: job.poll() is None or job.ended)
-    assert [file.file for file in job.result().unreadable] == ["stdout.txt"]
+    assert (job.result().complete, job.result().notes) == (
+        True,
+        ["Passed over 1 other file: stdout.txt"],
+    )
 
 
 def test_a_rotated_log_stays_one_rank(tmp_path, follow):

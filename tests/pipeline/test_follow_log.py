@@ -171,7 +171,8 @@ def test_zeros_are_told_of_while_the_log_still_grows(watched):
 def test_it_goes_on_behind_the_hole_that_truncation_under_a_writer_leaves(watched):
     watched.append(produce(1, 7))
     watched.path.write_bytes(bytes(2**21) + produce(2, 1))
-    assert watched.live_bytes() == 1
+    assert watched.live_bytes() == 8
+    assert watched.follower.snapshot().anomalies == {"truncated_in_place": 1, "zero_filled": 1}
 
 
 def test_it_says_once_that_a_file_holds_no_event_yet(watched):

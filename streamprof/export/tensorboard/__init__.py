@@ -14,9 +14,10 @@ from streamprof.base.paths import display_name
 from streamprof.compare.tally import Tally
 from streamprof.export.tensorboard.folder import LogFolder
 from streamprof.export.tensorboard.writer import SessionWriter, session_name
-from streamprof.pipeline.driver import analyse
+from streamprof.pipeline.driver import Driver
 from streamprof.pipeline.folders import find_inputs, is_pattern
-from streamprof.pipeline.parallel.task import unreadable_file
+from streamprof.pipeline.inputs import Input
+from streamprof.pipeline.parallel.task import refused, renamed
 from streamprof.pipeline.questions import figures, new_collector
 from streamprof.readers.io.source import Progress, ReadOptions
 
@@ -44,19 +45,20 @@ def export_tensorboard(
         collector = new_collector(figures())
         writer = SessionWriter(folder, name, file, collector, hparams)
         with progress_bar(file) as progress:
-            snapshot = analyse(file, collector, options, progress=progress)
+            snapshot = Driver(Input(file, options, progress), collector).run()
         result.sessions.append(writer.close(snapshot).parent.relative_to(output).as_posix())
         result.count(label, snapshot)
 
-    # With a module, a folder is one XLA dump.
+    # With a module, a folder is one dump of a compiler.
     if is_pattern(location) or (os.path.isdir(location) and options.module is None):
-        inputs = find_inputs([location])
+        inputs, unreadable = find_inputs([location]), []
         for path, name in inputs.short_names().items():
             try:
                 export(str(path), name, inputs.name(path))
             except InputError as error:
-                result.skip(unreadable_file(inputs, path, str(error)))
+                unreadable.append(renamed(inputs, refused(path, error)))
             gc.collect(1)  # a collector is a cycle, and would outlive its file
+        result.skip(unreadable, read_any=bool(result.sessions))
         if not result.sessions:
             raise result.nothing_read(location)
     else:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from streamprof.base.errors import InputError
+from streamprof.base.errors import ForeignError, InputError
 from streamprof.base.paths import natural_order, rotated_from, stem
 from streamprof.compare.digest import Digest, Unreadable, digest_of
 from streamprof.compare.job import Ranks, compare_ranks
 from streamprof.ledger.collector import Collector
-from streamprof.pipeline.folders import Inputs, find_inputs, is_pattern
+from streamprof.pipeline.folders import Folder, find_inputs, is_pattern
 from streamprof.pipeline.follow.log import Follower
-from streamprof.pipeline.parallel.task import unreadable_file
+from streamprof.pipeline.parallel.task import refused, renamed
 
 SCAN_SECONDS = 0.5
 GRACE_SECONDS = 3.0  # for a late file, where no header says how many ranks there are
@@ -79,7 +79,7 @@ class JobFollower:
         self._location = location
         self._new_collector = new_collector
         self._notify = notify
-        self._names = Inputs(self.root, [], [])
+        self._names = Folder(self.root, [], [])
         self._files: dict[Path, _File] = {}
         self._next_scan = self._last_news = time.monotonic()
         self._stopping = self._scanned_last = False
@@ -165,14 +165,14 @@ class JobFollower:
                 # Program output beside the logs must not keep an idle job alive.
                 return news and not file.silent
             file.answer = (
-                Unreadable("", f"{path} holds no event")
+                refused(path, ForeignError(f"{path} holds no event"))
                 if file.silent
                 else digest_of(path, follower.snapshot())
             )
         except InputError as error:
-            file.answer = Unreadable("", str(error))
+            file.answer = refused(path, error)
         if isinstance(file.answer, Unreadable):
-            file.answer = unreadable_file(self._names, path, file.answer.error)
+            file.answer = renamed(self._names, file.answer)
         file.follower = None
         self.on_end(str(path))
         return True

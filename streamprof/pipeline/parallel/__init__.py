@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from streamprof.base.text import shorten
 from streamprof.compare.digest import Digest, Unreadable
-from streamprof.pipeline.folders import Inputs
-from streamprof.pipeline.parallel.task import digest_file, unreadable_file
-from streamprof.pipeline.rotation import earlier_parts
+from streamprof.pipeline.folders import Folder
+from streamprof.pipeline.parallel.task import digest_file, renamed
 
 POOL_FROM_BYTES = 256 * 1024  # less than this is read sooner than a worker starts
 
@@ -39,20 +38,18 @@ def _size(path: Path) -> int:
 
 
 def replay_all(
-    inputs: Inputs,
+    inputs: Folder,
     *,
     device: str | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: FilesDone | None = None,
 ) -> Replayed:
-    parts = earlier_parts(inputs.traces)
-    joined = {part for earlier in parts.values() for part in earlier}
-    traces = [path for path in inputs.traces if path not in joined]
+    traces, parts = inputs.traces, inputs.parts
     sizes = {str(path): sum(map(_size, (*parts.get(path, ()), path))) for path in traces}
     # The largest first, so that none of them is left to run alone at the end.
     files = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    task = partial(digest_file, wanted_device=device, earlier_parts=parts)
+    task = partial(digest_file, wanted_device=device)
     if jobs is None:
         jobs = usable_cores() if sum(sizes.values()) >= POOL_FROM_BYTES else 1
     if scheduler is not None:
@@ -82,5 +79,5 @@ def replay_all(
         if isinstance(answer := answers[str(path)], Digest):
             replayed.digests[path] = answer
         else:
-            replayed.unreadable.append(unreadable_file(inputs, path, answer.error))
+            replayed.unreadable.append(renamed(inputs, answer))
     return replayed

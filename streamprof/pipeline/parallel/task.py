@@ -1,44 +1,42 @@
 """What a worker does with one input."""
 
 import gc
-from collections.abc import Mapping, Sequence
+import re
 from pathlib import Path
 
-from streamprof.base.errors import StreamprofError
+from streamprof.base.errors import ForeignError, StreamprofError
 from streamprof.base.paths import display_name
 from streamprof.compare.digest import Digest, Unreadable, digest_of
-from streamprof.pipeline.driver import analyse
-from streamprof.pipeline.folders import Inputs
+from streamprof.pipeline.driver import Driver
+from streamprof.pipeline.folders import Folder
+from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import new_collector
-from streamprof.snapshot import Snapshot
+
+_TRACE_NAME = re.compile(
+    r"(?:\.(?:jsonl|ndjson|pickle|pb|gz|zst)|(?:trace|profile)[^/]*\.json)(?:\.\d+)?$"
+)
 
 
-def unreadable_file(inputs: Inputs, path: Path, error: str) -> Unreadable:
-    """The error always names the file, and by its path below the inputs' root."""
-    name = inputs.name(path)
-    whole = display_name(path)
-    return Unreadable(name, error.replace(whole, name) if whole in error else f"{name}: {error}")
+def refused(path: str | Path, error: StreamprofError) -> Unreadable:
+    """A job's folder also holds checkpoints, settings and output, and nothing is lost with them."""
+    stray = isinstance(error, ForeignError) and not _TRACE_NAME.search(str(path))
+    return Unreadable(str(path), str(error), stray)
 
 
-def _replay(parts: Sequence[Path]) -> Snapshot:
-    """The parts of a rotated log, as one. The newest may still be empty."""
-    collector = new_collector()
-    snapshot = analyse(parts[0], collector, accept_saved=True)
-    for part in parts[1:]:
-        if part.stat().st_size:
-            snapshot = analyse(part, collector)
-    return snapshot
+def renamed(folder: Folder, file: Unreadable) -> Unreadable:
+    """The error always names the file, and by its path below the folder's root."""
+    name, whole, error = folder.name(Path(file.file)), display_name(file.file), file.error
+    error = error.replace(whole, name) if whole in error else f"{name}: {error}"
+    return Unreadable(name, error, file.stray)
 
 
-def digest_file(
-    path: str, wanted_device: str | None, earlier_parts: Mapping[Path, Sequence[Path]]
-) -> Digest | Unreadable:
+def digest_file(path: str, wanted_device: str | None) -> Digest | Unreadable:
     """A worker's task. Whatever goes wrong with one file is an answer, so the others count."""
     try:
-        snapshot = _replay([*earlier_parts.get(Path(path), ()), Path(path)])
+        snapshot = Driver(Input(path), new_collector()).run(accept_saved=True)
         return digest_of(path, snapshot, wanted_device)
     except StreamprofError as error:
-        return Unreadable(path, str(error))
+        return refused(path, error)
     except Exception as error:
         return Unreadable(path, f"reading it failed with {error!r}")
     finally:

@@ -2,13 +2,11 @@
 
 import os
 import queue
-import stat
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Literal
 
-from streamprof.base.errors import InputError
 from streamprof.base.paths import STDIN, unreadable
 from streamprof.readers.io.decoding import BLOCK_BYTES, Blocks
 
@@ -46,29 +44,33 @@ class GrowingInput:
                     self.pauses += not block
                     yield block
         finally:
-            self._close()
+            self.close()
 
     def _read(self) -> bytes:
         raise NotImplementedError
 
-    def _close(self) -> None:
+    def close(self) -> None:
         """Gives back what the input holds open."""
 
 
-class _File(GrowingInput):
-    def __init__(self, path: str) -> None:
+class GrowingFile(GrowingInput):
+    """At its end, it waits until `is_left` says that its writer has gone on to another file."""
+
+    def __init__(self, path: str, is_left: Callable[[os.stat_result], bool]) -> None:
         super().__init__()
         self._path = path
+        self._is_left = is_left
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        self._first = self._last = b""
+        self.opened = self.facts()
+        self.first = self._last = b""
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._file.close()
 
     def _read(self) -> bytes:
         try:
             # Asked first, so that the old file's last bytes are read before we leave it.
-            replaced = self._replaced()
+            replaced = self._is_left(self.opened)
             block = self._file.read(BLOCK_BYTES)
             rewritten = self._rewritten()
             self._file.seek(self.bytes_read + len(block))
@@ -78,7 +80,7 @@ class _File(GrowingInput):
             self.ending = "truncated"
             return b""
         if block:
-            self._first += block[: _FINGERPRINT_BYTES - len(self._first)]
+            self.first += block[: _FINGERPRINT_BYTES - len(self.first)]
             self._last = (self._last + block[-_FINGERPRINT_BYTES:])[-_FINGERPRINT_BYTES:]
         elif replaced or not self.waits:
             self.ending = "rotated" if replaced else "closed"
@@ -86,21 +88,17 @@ class _File(GrowingInput):
 
     def _rewritten(self) -> bool:
         """Goes by content: a truncated file may have grown past its old length since we looked."""
-        for offset, known in ((0, self._first), (self.bytes_read - len(self._last), self._last)):
+        for offset, known in ((0, self.first), (self.bytes_read - len(self._last), self._last)):
             self._file.seek(offset)
             if self._file.read(len(known)) != known:
                 return True
         return False
 
-    def _replaced(self) -> bool:
-        """While the new file is empty, the writer may still be on the old one."""
-        with suppress(FileNotFoundError):
-            new = os.stat(self._path)
-            return new.st_size > 0 and not os.path.samestat(new, os.fstat(self._file.fileno()))
-        return False
+    def facts(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
 
 
-class _Pipe(GrowingInput):
+class GrowingPipe(GrowingInput):
     """A thread does the reading, as that can block and no portable call says when."""
 
     def __init__(self, path: str) -> None:
@@ -129,16 +127,3 @@ class _Pipe(GrowingInput):
         if item is None:
             self.ending = "closed"
         return item or b""
-
-
-def open_growing(path: str) -> GrowingInput | None:
-    """None while the file does not exist."""
-    try:
-        mode = 0 if path == STDIN else os.stat(path).st_mode
-        if stat.S_ISDIR(mode):
-            raise InputError(f"{path} is a folder; name a log in it")
-        return _File(path) if stat.S_ISREG(mode) else _Pipe(path)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise unreadable(path, error) from error

@@ -12,6 +12,8 @@ from streamprof.base.errors import InputError
 from streamprof.base.paths import STDIN, display_name, unreadable
 from streamprof.events import Anomaly
 from streamprof.readers.io.decoding import BLOCK_BYTES, Blocks, Decoded
+from streamprof.snapshot.heap import HeapView
+from streamprof.snapshot.plan import Plans
 
 HEAD_BYTES = 1024 * 1024
 
@@ -26,6 +28,9 @@ class ReadOptions:
     module: str | None = None  # which compiled module or plan, where there are several
     memory_space: int = 0
     needs_memory: bool = True  # refuse a trace that was recorded without memory events
+    heap: bool = False  # of a compiled program, also fill `Source.heap`
+    plans: bool = False  # and `Source.plans`
+    prefer_module: bool = False  # where a file has both a program and a recording of it
 
 
 class Source:
@@ -37,6 +42,9 @@ class Source:
         self._head_blocks: list[bytes] = []
         self._read_ahead: IO[bytes] | None = None
         self.head = b""
+        # What another tool's rules say of a compiled program, which events cannot carry.
+        self.heap: HeapView | None = None
+        self.plans: Plans | None = None
 
     def fill_head(self) -> None:
         """Reads on until the head is full, or the input ends or pauses."""

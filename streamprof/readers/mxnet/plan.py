@@ -44,11 +44,24 @@ def is_binary(head: bytes) -> bool:
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
     """Holds one plan at a time beside the chosen one: Gluon logs a plan in every step."""
+    if options.plans:
+        yield _listed(source, options)
+        return
     reader = BlockReader()
     pairs = _paired(reader.read(text_lines(source.blocks())))
     planned = ((block, storage) for block, storage in pairs if block.is_plan)
     plans = (make_plan(f"plan {n}", *pair) for n, pair in enumerate(planned, start=1))
     yield [*plan_events(plans, options.module, source.name), *reader.anomalies]
+
+
+def _listed(source: Source, options: ReadOptions) -> list[Event]:
+    source.plans, anomalies = read_plans(source)
+    plans = in_full(source.plans)
+    if options.needs_memory:
+        return [*plan_events(plans, options.module, source.name), *anomalies]
+    if options.module:
+        source.plans = Plans("mxnet", [choose_plan(plans, options.module, source.name)[0]])
+    return [*anomalies]
 
 
 def _paired(blocks: Iterable[Block]) -> Iterator[tuple[Block, Block | None]]:
@@ -82,11 +95,11 @@ def read_plans(source: Source) -> tuple[Plans, list[Anomaly]]:
         else:
             plans.append(distinct.setdefault(key, make_plan(name, block, storage)))
     if not plans and not unpaired:
-        raise _no_plan(source.name)
+        raise no_plan(source.name)
     return Plans("mxnet", plans, _listings(list(unpaired.values()), plans)), reader.anomalies
 
 
-def _no_plan(source_name: str) -> InputError:
+def no_plan(source_name: str) -> InputError:
     return InputError(
         f"{source_name} holds no memory plan; give an XLA module, or for MXNet {HOW_TO_LOG}"
     )
@@ -122,7 +135,7 @@ def choose_plan(plans: Iterable[Plan], wanted: str | None, source_name: str) -> 
         elif chosen is None or (plan.peak_bytes or 0) > (chosen.peak_bytes or 0):
             chosen = plan
     if not count:
-        raise _no_plan(source_name)
+        raise no_plan(source_name)
     if chosen is None:
         raise InputError(
             f"{source_name} has {plural(count, 'plan')}; give --module a number from 1 to {count}"

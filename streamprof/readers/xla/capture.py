@@ -12,7 +12,7 @@ from streamprof.readers.xla.allocators import allocator_events
 from streamprof.readers.xla.choice import Candidate, choose, listing
 from streamprof.readers.xla.host import HostActivity, add_host_activity
 from streamprof.readers.xla.messages import MAX_MESSAGE_BYTES, VARINT, parse, parse_if_whole
-from streamprof.readers.xla.module import module_events
+from streamprof.readers.xla.module import take_module
 from streamprof.readers.xla.program import Program, allocated_bytes
 from streamprof.readers.xla.simulation import Simulation
 
@@ -32,10 +32,16 @@ def recognise(head: bytes) -> bool:
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
+    """A capture with both is read as its allocator events, unless a module is asked for."""
     capture = Capture(source)
-    if options.module:
-        yield module_events(*capture.load(options))
-    elif capture.activity.records or options.needs_memory:
+    devices = sorted({record.device for record in capture.activity.records})
+    only_plans = options.plans and not options.needs_memory
+    if options.module or only_plans or (capture.modules and (options.prefer_module or not devices)):
+        simulation, notes = capture.load(options)
+        if devices and not (options.module or only_plans):
+            notes.append(f"The capture's allocators, for heap --device: {', '.join(devices)}.")
+        yield take_module(source, options, simulation, notes)
+    elif devices or options.needs_memory:
         yield from capture.allocator_events()
 
 
@@ -82,11 +88,10 @@ class Capture:
 
     def allocator_events(self) -> Iterator[list[Event]]:
         if not self.activity.records:
-            remedy = "profile a run on a GPU or TPU, or set TF_CPU_ALLOCATOR_USE_BFC=true"
-            if self.modules:
-                modules = listing(self.candidates())
-                remedy = f"use streamprof heap, or --module with one of its modules: {modules}"
-            raise InputError(f"{self._name} has no allocator events; {remedy}")
+            raise InputError(
+                f"{self._name} has no allocator events; "
+                "profile a run on a GPU or TPU, or set TF_CPU_ALLOCATOR_USE_BFC=true"
+            )
         return allocator_events(self.activity)
 
 

@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from streamprof.readers.xla.module import device_name
 from streamprof.readers.xla.program import Allocation, Buffer, Program
 from streamprof.readers.xla.shapes import shape_text
-from streamprof.readers.xla.simulation import Simulation
+from streamprof.readers.xla.simulation import Simulation, device_name
 from streamprof.snapshot.heap import (
     FOLDED_ID,
     AssignedBuffer,

@@ -10,9 +10,12 @@ from streamprof.base.version import LOG_VERSION
 from streamprof.events import Event, Frame, Header, Note, Stack, TensorProduce, TensorRelease
 from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.xla import dump, shapes
+from streamprof.readers.xla.heap import heap_view
 from streamprof.readers.xla.messages import MAX_MESSAGE_BYTES, VARINT, parse, parse_if_whole
+from streamprof.readers.xla.plan import module_plan
 from streamprof.readers.xla.program import RIGHT_FILE, Buffer, Program, anomalies
-from streamprof.readers.xla.simulation import Simulation
+from streamprof.readers.xla.simulation import Simulation, device_name
+from streamprof.snapshot.plan import Plans
 
 # A module starts with its name, its entry's name, and a computation that starts with its own.
 _NAME = rb"%b[ -~]{1,4000}" % VARINT
@@ -33,7 +36,19 @@ def _has_assignment(head: bytes) -> bool:
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
-    yield module_events(*load(source, options))
+    yield take_module(source, options, *load(source, options))
+
+
+def take_module(
+    source: Source, options: ReadOptions, simulation: Simulation, notes: list[str]
+) -> list[Event]:
+    """The module's events. The listings that were asked for are left on `source`."""
+    events = module_events(simulation, notes)
+    if options.heap:
+        source.heap = heap_view(simulation)
+    if options.plans:
+        source.plans = Plans("xla", [module_plan(simulation)])
+    return events
 
 
 def load(source: Source, options: ReadOptions) -> tuple[Simulation, list[str]]:
@@ -48,10 +63,6 @@ def load(source: Source, options: ReadOptions) -> tuple[Simulation, list[str]]:
         raise InputError(f"{source.name} holds only the module {name}; leave out --module")
     simulation = Simulation(Program(hlo, source.name), options.memory_space)
     return simulation, [] if options.module else dump.notes_on_neighbours(path)
-
-
-def device_name(space: int) -> str:
-    return f"space:{space}"
 
 
 def remarks(simulation: Simulation, notes: list[str]) -> list[Event]:

@@ -144,3 +144,7 @@ def traces_by_allocation(program: Program) -> dict[Allocation, Any]:
         for events in program.traces
         if events[0].buffer_id in program.buffers
     }
+
+
+def device_name(space: int) -> str:
+    return f"space:{space}"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from streamprof.base.files import dump_json
 from streamprof.base.text import printable, shorten
 from streamprof.events.frames import describe, origin
-from streamprof.render.report.sections import Section
+from streamprof.render.report.sections import Section, custom_sections
 from streamprof.render.svg.axes import AddressAxis, Band, flow_spans
 from streamprof.render.svg.chunks import shade_limits
 from streamprof.render.text.summary import caveats, devices_by_peak, oom_line, overview, place
@@ -181,6 +181,7 @@ def page_data(
     remarks: Sequence[str] = (),
 ) -> dict[str, Any]:
     """`reopen` is the arguments with which another command reads the same input."""
+    sections = [*sections, *custom_sections(snapshot)]
     for detail in _DETAILS:
         model = _Model(snapshot, detail)
         shortened = ["Names and stacks are shortened, to keep this page small."]

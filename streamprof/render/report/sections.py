@@ -11,6 +11,8 @@ from streamprof.render.svg.heap import heap_svg
 from streamprof.render.svg.job import ranks_svg
 from streamprof.render.text import job as ranks
 from streamprof.render.text import plan as plan_text
+from streamprof.render.text.custom import custom_tables
+from streamprof.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from streamprof.compare.job import Ranks
@@ -60,6 +62,16 @@ class Section:
             "leads": self.leads,
             "tables": [table.data(limit, text) for table in self.tables if table.rows],
         }
+
+
+def custom_sections(snapshot: Snapshot) -> Iterator[Section]:
+    for title, rows in custom_tables(snapshot):
+        whole = all(isinstance(value, int) for _, value in rows)
+        cells: list[Sequence[Cell]] = [(key, n if whole else str(n)) for key, n in rows]
+        columns = {"name": "text", "value": "count" if whole else "text"}
+        if not any(key for key, _ in rows):
+            columns, cells = {"value": columns["value"]}, [row[1:] for row in cells]
+        yield Section(title, tables=[Table("", columns, cells)])
 
 
 def operator_sections(result: OperatorTable) -> Iterator[Section]:

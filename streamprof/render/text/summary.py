@@ -2,6 +2,7 @@
 
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, format_time, plural
+from streamprof.render.text.custom import custom_lines
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Reserved
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings
@@ -106,6 +107,7 @@ def summary_lines(snapshot: Snapshot, rows: int = HOLDERS) -> list[str]:
         lines += _device_lines(snapshot, name, device, 0 if minor else rows)
     if not devices:
         lines += ["", "No tensor held memory."]
+    lines += custom_lines(snapshot)
     remarks = [f"Finding: {finding.title}" for finding in snapshot.findings[:3]]
     remarks += caveats(snapshot) + [f"Note: {note}" for note in snapshot.notes]
     return lines + (["", *remarks] if remarks else [])

@@ -3,9 +3,8 @@ import re
 
 import pytest
 
-from streamprof import Collector
+from streamprof import Collector, replay
 from streamprof.events import Operator
-from streamprof.pipeline.driver import analyse
 from tests.support import check_reader, cli, expected, sample
 
 THREAD = 2**63 + 5
@@ -31,7 +30,7 @@ def write_trace(tmp_path, *events):
 def operators_of(path):
     collector, calls = Collector(), []
     collector.on(Operator, calls.append)
-    return calls, analyse(path, collector)
+    return calls, replay(path, collector)
 
 
 def test_the_sample_gives_mxnets_own_peak_and_operator_times(tmp_path):

@@ -5,7 +5,6 @@ from collections import defaultdict
 
 from streamprof import Collector
 from streamprof.events import Operator
-from streamprof.pipeline.driver import feed_all
 from streamprof.readers import torch_trace
 from streamprof.readers.io.source import ReadOptions, Source
 
@@ -62,7 +61,7 @@ def only(kind, events):
 
 def snapshot(events):
     collector = Collector()
-    feed_all(iter([events]), collector)
+    collector.feed_batch(events)
     return collector.snapshot()
 
 

@@ -127,9 +127,9 @@ def test_heap_lists_a_captures_modules_and_takes_the_one_named(tmp_path, two_mod
     assert devices["space:0"]["peak"]["bytes"] == MIB
 
 
-def test_a_capture_without_allocator_events_gets_one_line(tmp_path, two_modules):
+def test_a_capture_without_allocator_events_is_its_module_or_one_line(tmp_path, two_modules):
     path = write_capture(tmp_path / "capture", modules=two_modules)
-    assert "no allocator events; use streamprof heap" in cli("replay", path).error
+    assert "This module allocates most" in cli("replay", path).out
     assert "no allocator events" in cli("heap", write_capture(path)).error
     assert "no compiled module" in cli("plan", path).error
 
