@@ -53,7 +53,7 @@ class Plan:
         return [sys.executable, *flags, "-m", __name__, json.dumps(asdict(self)), *arguments]
 
 
-class _AfterImport(MetaPathFinder):
+class AfterImport(MetaPathFinder):
     """Calls back once, when the program has imported a module."""
 
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
@@ -82,15 +82,15 @@ class _AfterImport(MetaPathFinder):
         return spec
 
 
-def _execute(plan: Plan, arguments: list[str]) -> None:
+def execute(target: str, is_module: bool, arguments: list[str]) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
-    sys.argv[:] = ["-m" if plan.is_module else plan.target, *arguments]
-    if plan.is_module:
-        run_as_main(plan.target)
+    sys.argv[:] = ["-m" if is_module else target, *arguments]
+    if is_module:
+        run_as_main(target)
         return
-    path = os.path.abspath(plan.target)
+    path = os.path.abspath(target)
     isolated = sys.flags.isolated or getattr(sys.flags, "safe_path", False)
     if pkgutil.get_importer(path) is not None:  # a folder or a zip file
         sys.path[: 0 if isolated else 1] = [path]
@@ -103,7 +103,7 @@ def _execute(plan: Plan, arguments: list[str]) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
-def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     ours = os.path.join(OUR_FOLDER, "")
     entries = []
     while traceback is not None:
@@ -127,7 +127,7 @@ def _hide_us_from_the_report() -> None:
         seen = set()
         while link is not None and id(link) not in seen:
             seen.add(id(link))
-            link.__traceback__ = _without_our_frames(link.__traceback__)
+            link.__traceback__ = without_our_frames(link.__traceback__)
             link = link.__cause__ or link.__context__
         report(kind, error, error.__traceback__)
 
@@ -183,9 +183,9 @@ def main() -> None:
     if "torch" in sys.modules:
         session.attach()
     else:
-        sys.meta_path.insert(0, _AfterImport("torch", session.attach))
+        sys.meta_path.insert(0, AfterImport("torch", session.attach))
     try:
-        _execute(plan, arguments)
+        execute(plan.target, plan.is_module, arguments)
     except BaseException as error:
         session.stop(error)
         _hide_us_from_the_report()

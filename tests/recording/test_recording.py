@@ -110,6 +110,7 @@ def test_a_checkpoint_recomputes_activations_under_backward(path, reentrant):
     assert {t["category"] for t in Log(path).born if t["scope"] == place} == {
         "activation",
         "gradient",
+        "temporary",
     }
 
 

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import Module, ModuleDict, ModuleList
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from streamprof.recording.log.journal import ScopePath
+from streamprof.recording.torch.roles import DDP_BUCKET, names_a_cache
 from streamprof.recording.torch.storages import OLDER, Origin, Storages
 
 MAX_SEARCHES = 8  # each one goes through all of the program's objects
@@ -82,7 +83,14 @@ class Models:
         return place.path
 
     def label_gradient(self, parameter: Tensor, gradient: Tensor | None, origin: Origin) -> None:
-        if gradient is not None:
+        if gradient is None:
+            return
+        known = self._storages.unchanged(gradient)
+        if known is not None and known.name:
+            return
+        if known is not None and known.size > gradient.nbytes and _is_distributed():
+            self._storages.label(gradient, DDP_BUCKET.name or "", DDP_BUCKET.category, origin)
+        else:
             name = self._name_of(parameter, origin)
             self._storages.label(gradient, name and f"{name}.grad", "gradient", origin)
 
@@ -92,8 +100,8 @@ class Models:
             for parameter in filter(_has_data, group["params"]):
                 owners = label(parameter, "", "parameter", origin)
                 name = owners[0].name if owners else ""
-                if parameter.is_leaf and parameter.grad is not None:
-                    label(parameter.grad, name and f"{name}.grad", "gradient", origin)
+                if parameter.is_leaf:
+                    self.label_gradient(parameter, parameter.grad, origin)
                 state = optimizer.state.get(parameter)
                 for key, value in state.items() if isinstance(state, dict) else ():
                     if isinstance(value, Tensor):
@@ -147,7 +155,8 @@ class Models:
         for category, members in (("parameter", module._parameters), ("buffer", module._buffers)):
             for name, tensor in members.items():
                 if tensor is not None and _has_data(tensor):
-                    for tracked in self._storages.label(tensor, prefix + name, category, origin):
+                    role = "kv_cache" if category == "buffer" and names_a_cache(name) else category
+                    for tracked in self._storages.label(tensor, prefix + name, role, origin):
                         tracked.module = path
 
 
@@ -189,6 +198,10 @@ def _unwrapped(module: Module) -> Module:
 def _instances(*kinds: type) -> list[Any]:
     # `isinstance` would ask lazy proxies for their `__class__`, and wake them.
     return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def _is_built(module: object) -> bool:

@@ -82,6 +82,10 @@ class Recorder:
     def close_scope(self, outer: UserScope | None) -> None:
         self._enter(outer)
 
+    @never_compiled
+    def label(self, tensor: torch.Tensor, name: str, category: str) -> None:
+        self._observe(lambda tracer: tracer.storages.label(tensor, name, category, tracer.unseen()))
+
     def _enter(self, scope: UserScope | None) -> None:
         tid = thread_id()
         if scope is None:
@@ -97,6 +101,7 @@ class Recorder:
         if not self.steps.begun:
             self._observe(Tracer.begin_step)
             self.steps.begun = True
+        self._observe(Tracer.optimizer_begins)
 
     @never_compiled
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:

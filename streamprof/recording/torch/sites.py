@@ -6,6 +6,7 @@ of them and traces into them.
 
 from __future__ import annotations
 
+import itertools
 import os
 import site
 import sysconfig
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from functools import lru_cache
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -20,13 +22,18 @@ from torch.nn import Module
 from streamprof.base.paths import OUR_FOLDER
 from streamprof.events import Frame, Note, Stack
 from streamprof.recording.log.journal import Journal, ScopePath
+from streamprof.recording.torch import roles
 
 MAX_LINES = 24  # of one stack
+_OUTER_LINES = 4
 MAX_STACKS = 20_000
 MAX_SITES = 2**15
 REMEMBERED_NODES = 2**18  # the longest autograd graph whose backward pass gets module paths
 
 Lines = tuple[tuple[str, str, int], ...]  # function, file and line, the innermost first
+Places = tuple[int, ...]  # for each frame, its code's id and its instruction
+
+_recordings = itertools.count()
 
 _MODULE_CALL = Module._wrapped_call_impl.__code__
 _BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
@@ -67,81 +74,147 @@ def source_of(file: str) -> Source:
 class Site:
     """One place in the program."""
 
-    __slots__ = ("in_optimizer", "lines", "module", "stack", "under_backward_call")
+    __slots__ = ("in_optimizer", "lines", "module", "role", "stack", "under_backward_call")
 
     def __init__(
-        self, module: ScopePath, lines: Lines, in_optimizer: bool, under_backward_call: bool
+        self,
+        module: ScopePath,
+        lines: Lines,
+        in_optimizer: bool,
+        under_backward_call: bool,
+        role: roles.Role | None = None,
     ) -> None:
         self.module = module
         self.lines = lines
         self.in_optimizer = in_optimizer
         self.under_backward_call = under_backward_call
+        self.role = role
         self.stack: int | None = None  # set once a tensor has been born here
 
 
-_IN_BACKWARD = Site((), (), False, True)
+ENGINE = Site((), (), False, True)  # the autograd engine's own operators
+
+
+class Pass:
+    """One call of an outermost module."""
+
+    __slots__ = ("has_gradients", "is_training")
+
+    def __init__(self, is_training: bool) -> None:
+        self.is_training = is_training
+        self.has_gradients = False
+
+
+class _ModuleCall:
+    """A running call, with the sites inside it by their own few frames."""
+
+    __slots__ = ("inner", "outermost", "site")
+
+    def __init__(self, site: Site, inner: dict[Places, Site], outermost: Pass) -> None:
+        self.site = site
+        self.inner = inner
+        self.outermost = outermost
 
 
 class Sites:
-    def __init__(self, journal: Journal, path_of: Callable[[Module, ScopePath], ScopePath]) -> None:
+    """`entered` gives a module's path; `given` gets the arguments of an outermost one."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        entered: Callable[[Module, ScopePath], ScopePath],
+        given: Callable[[Any], None],
+    ) -> None:
         self._journal = journal
-        self._path_of = path_of
-        self._sites: dict[tuple[ScopePath, Lines, bool, bool], Site] = {}
+        self._entered = entered
+        self._given = given
+        self._outside = _ModuleCall(Site((), (), False, False), {}, Pass(False))
+        self._calls: dict[tuple[Site, ScopePath], tuple[Site, dict[Places, Site]]] = {}
+        self._codes: dict[int, CodeType] = {}  # so that no other code takes an id in `Places`
+        self._known = 0
         self._stacks: dict[Lines, int] = {}
         self._stacks_are_full = False
-        self._memo = f"streamprof site {id(self)}"
+        self._memo = f"streamprof site {next(_recordings)}"
+        self.current_pass = self._outside.outermost  # of the site that was found last
 
     def of_operator(self, caller: FrameType | None, in_backward: bool) -> Site:
         """`at`, with a short cut for the engine's own operators."""
-        if in_backward and caller is not None and caller.f_code is _BACKWARD_CALL:
-            return _IN_BACKWARD
+        if in_backward and (caller is None or caller.f_code is _BACKWARD_CALL):
+            return ENGINE
         return self.at(caller)
 
-    def at(self, frame: FrameType | None) -> Site:
-        lines = []
-        module: ScopePath = ()
-        in_optimizer = under_backward_call = False
+    def at(self, innermost: FrameType | None) -> Site:
+        places = []
+        frame = innermost
         while frame is not None:
             code = frame.f_code
-            if source_of(code.co_filename):
-                lines.append((code.co_name, code.co_filename, frame.f_lineno or 0))
-            elif code is _MODULE_CALL:
-                call = self._module_call(frame)
-                module, under_backward_call = call.module, call.under_backward_call
-                lines += call.lines
+            if code is _MODULE_CALL:
+                # Reading `f_locals` pins the arguments, which live as long as the call anyway.
+                call = frame.f_locals.get(self._memo) or self._module_call(frame)
                 break
-            elif code is _BACKWARD_CALL:
-                under_backward_call = True
-            elif code is _OPTIMIZER_STEP and not under_backward_call:
-                in_optimizer = True
+            places.append(id(code))
+            places.append(frame.f_lasti)  # `f_lineno` is worked out anew on each read
             frame = frame.f_back
-        key = (module, _shortened(lines), in_optimizer, under_backward_call)
-        found = self._sites.get(key)
+        else:
+            call = self._outside
+        self.current_pass = call.outermost
+        key = tuple(places)
+        found = call.inner.get(key)
         if found is None:
-            if len(self._sites) >= MAX_SITES:
-                self._sites.clear()
-            found = self._sites[key] = Site(*key)
+            found = self._describe(innermost, frame, call.site)
+            call.inner[key] = found
         return found
 
-    def _module_call(self, frame: FrameType) -> Site:
-        """Worked out once for each call, and kept in its frame, so that it ends with the call.
+    def _describe(self, frame: FrameType | None, end: FrameType | None, outer: Site) -> Site:
+        self._known += 1
+        if self._known > MAX_SITES:
+            self._forget()
+        lines: list[tuple[str, str, int]] = []
+        in_optimizer = under_backward_call = False
+        role = None
+        while frame is not None and frame is not end:
+            code = self._codes[id(frame.f_code)] = frame.f_code
+            if source_of(code.co_filename):
+                if not lines and not under_backward_call:
+                    role = role or roles.of_line(code, frame.f_lineno or 0)
+                lines.append((code.co_name, code.co_filename, frame.f_lineno or 0))
+            elif code is _BACKWARD_CALL:
+                under_backward_call = True
+            elif code is _OPTIMIZER_STEP:
+                in_optimizer |= not under_backward_call
+            elif not lines and not under_backward_call and (role is None or role.name is None):
+                role = roles.of_pytorch(code) or role
+            frame = frame.f_back
+        under_backward_call |= outer.under_backward_call
+        stack = _shortened([*lines, *outer.lines])
+        return Site(outer.module, stack, in_optimizer, under_backward_call, role)
 
-        Reading `f_locals` pins the variables. These are the arguments, which live as long anyway.
-        """
+    def _forget(self) -> None:
+        for _, inner in self._calls.values():
+            inner.clear()
+        for table in (self._calls, self._codes, self._outside.inner):
+            table.clear()
+        self._known = 0
+
+    def _module_call(self, frame: FrameType) -> _ModuleCall:
+        """Worked out once for each call, and kept in its frame, so that it ends with the call."""
         variables = frame.f_locals
-        call: Site | None = variables.get(self._memo)
-        if call is None:
-            caller = self.at(frame.f_back)
-            path = self._path_of(variables["self"], caller.module)
-            call = Site(path, caller.lines, False, caller.under_backward_call)
-            variables[self._memo] = call
+        module = variables["self"]
+        caller = self.at(frame.f_back)
+        outermost = self.current_pass
+        path = self._entered(module, caller.module)
+        if outermost is self._outside.outermost:
+            outermost = Pass(vars(module).get("training", False))
+            self._given((variables["args"], variables["kwargs"]))
+        known = self._calls.get((caller, path))
+        if known is None:
+            site = Site(path, caller.lines, False, caller.under_backward_call)
+            known = self._calls[caller, path] = site, {}
+        call = variables[self._memo] = _ModuleCall(*known, outermost)
         return call
 
     def stack_of(self, place: Site) -> int | None:
-        """The id of a site's stack, which begins at the user's own line if it has one."""
-        if place.stack is None and place.lines:
-            sources = [source_of(file) for _, file, _ in place.lines]
-            lines = place.lines[sources.index(max(sources)) :]
+        if place.stack is None and (lines := place.lines):
             if lines not in self._stacks and len(self._stacks) < MAX_STACKS:
                 self._stacks[lines] = len(self._stacks)
                 frames = tuple(Frame(*line) for line in lines)
@@ -154,12 +227,13 @@ class Sites:
 
 
 def _shortened(lines: list[tuple[str, str, int]]) -> Lines:
-    """Drops a long stack's inner library calls first, so that the user's line stays."""
-    if len(lines) > MAX_LINES:
-        sources = [source_of(file) for _, file, _ in lines]
-        start = sources.index(max(sources))
-        return tuple(lines[start : start + MAX_LINES])
-    return tuple(lines)
+    """Keeps a long stack's innermost calls, and the user's line with its next callers."""
+    if len(lines) <= MAX_LINES:
+        return tuple(lines)
+    sources = [source_of(file) for _, file, _ in lines]
+    start = sources.index(max(sources))
+    inner = lines[: min(start, MAX_LINES - _OUTER_LINES)]
+    return (*inner, *lines[start : start + MAX_LINES - len(inner)])
 
 
 class NodeSites:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class Origin(Struct, frozen=True, gc=False):
     op: str | None = None
     category: str | None = None
     preexisting: bool = False
+    name: str | None = None
 
 
 OLDER = Origin(preexisting=True)
@@ -122,6 +124,14 @@ class Storages:
                     self._journal.add(TensorDeclare(UNSTAMPED, tracked.id, name, category))
         return found
 
+    def recategorize(self, tracked: Tracked, category: str) -> None:
+        tracked.category = category
+        if tracked.size:
+            self._journal.add(TensorDeclare(UNSTAMPED, tracked.id, tracked.name, category))
+
+    def born_after(self, last_id: int) -> list[Tracked]:
+        return list(takewhile(lambda tracked: tracked.id > last_id, reversed(self._live.values())))
+
     def forget(self) -> None:
         self._live.clear()
         self._dead.clear()
@@ -139,12 +149,14 @@ class Storages:
         if tracked is None:
             tracked = self._live[storage._cdata] = Tracked(storage, self._dead.append)
             tracked.key, tracked.name, tracked.module = storage._cdata, "", ()
-        elif tracked.size:
-            self._journal.add(TensorRelease(UNSTAMPED, tracked.id))
+        else:
+            self._live[tracked.key] = self._live.pop(tracked.key)  # they stay in order of birth
+            if tracked.size:
+                self._journal.add(TensorRelease(UNSTAMPED, tracked.id))
         self.last_id += 1
         tracked.id, tracked.size = self.last_id, size
         if not tracked.name:
-            tracked.category = origin.category
+            tracked.name, tracked.category = origin.name or "", origin.category
         if size:
             dtype, shape = _layout(tensor, size)
             self._journal.add(

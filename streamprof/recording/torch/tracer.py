@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,12 +15,13 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from streamprof.events import Operator, Step, TensorUse
+from streamprof.events import Operator, Phase, Step, TensorUse
 from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath
 from streamprof.recording.steps import StepCounter
 from streamprof.recording.torch.devices import Gpus, out_of_memory
 from streamprof.recording.torch.models import Models
-from streamprof.recording.torch.sites import NodeSites, Site, Sites
+from streamprof.recording.torch.roles import KV_CACHE
+from streamprof.recording.torch.sites import ENGINE, NodeSites, Site, Sites
 from streamprof.recording.torch.storages import DTYPE_NAMES, PLAIN_TYPES, Origin, Storages
 
 _current_node = torch._C._current_autograd_node
@@ -43,11 +45,13 @@ _NO_SCOPE = UserScope()
 class Call:
     """An operator that is running."""
 
-    __slots__ = ("category", "parameter", "scope", "site", "tid", "used")
+    __slots__ = ("category", "name", "parameter", "phase", "scope", "site", "tid", "used")
     site: Site
     scope: ScopePath
     tid: int
+    phase: str
     category: str | None
+    name: str | None
     parameter: Tensor | None  # whose gradient is being stored
     used: list[int]
 
@@ -62,7 +66,9 @@ class Tracer:
         self._gpus = Gpus()
         self.storages = Storages(journal, self._found_device)
         self.models = Models(self.storages)
-        self.sites = Sites(journal, self._module_path)
+        self.sites = Sites(journal, self._module_path, self._label_inputs)
+        self._phase = ""
+        self._before_optimizer = 0  # the last id
         self._tid = thread_id()
         self._nodes = {self._tid: NodeSites(_next_node_number())}  # by thread
         self._optimizer_call: Call | None = None
@@ -77,7 +83,7 @@ class Tracer:
         in_torch_optim = caller is not None and caller.f_code.co_filename.startswith(_OPTIMIZERS)
         if call is None or not in_torch_optim:
             call = self._locate(caller)
-            if in_torch_optim and call.category == "optimizer":
+            if in_torch_optim and call.phase == "optimizer":
                 self._optimizer_call = call
         call.used = []
         for value in args:
@@ -99,12 +105,14 @@ class Tracer:
         outputs = (result,) if type(result) is Tensor else _tensors((result,))
         self._produce(outputs, call, name)
         journal = self._journal
+        if "loss" in name and call.phase != "backward":
+            self._label_inputs(args[1:2])
         if call.used:
             journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
         event = Operator(
             UNSTAMPED, name, tid=call.tid, host_ns=nanoseconds, self_host_ns=nanoseconds
         )
-        if call.category != "optimizer":  # whose many operators only repeat the parameters' shapes
+        if call.phase != "optimizer":  # whose many operators only repeat the parameters' shapes
             _describe(event, args, outputs)
         journal.add(event)
         journal.flush()
@@ -118,7 +126,8 @@ class Tracer:
         outputs = (result,) if type(result) is Tensor else _tensors((result,))
         if all(map(storages.unchanged, outputs)):
             node = _current_node()
-            if type(node) is _ACCUMULATE_GRAD:  # it keeps a gradient by detaching it
+            if type(node) is _ACCUMULATE_GRAD and self.sites.of_operator(caller, True) is ENGINE:
+                # It keeps a gradient by detaching it.
                 self.models.label_gradient(node.variable, result, self.unseen())  # type: ignore[attr-defined]
             elif node is None and _next_node_number() != self._nodes[self._tid].next:
                 self._locate(caller)
@@ -163,9 +172,16 @@ class Tracer:
         self._optimizer_call = None  # in case the last one raised
         self._journal.add(Step(UNSTAMPED, self._steps.number))
 
+    def optimizer_begins(self) -> None:
+        self._before_optimizer = self.storages.last_id
+
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._optimizer_call = None
         self.models.label_optimizer(optimizer, self.unseen())
+        for tracked in self.storages.born_after(self._before_optimizer):
+            if tracked.category == "temporary":  # state that is nested, or kept elsewhere
+                self.storages.recategorize(tracked, "optimizer")
+        self._enter_phase("")
 
     def report_reserved(self) -> None:
         for event in self._gpus.changes():
@@ -185,12 +201,15 @@ class Tracer:
         number = _next_node_number()
         nodes = self._nodes.get(tid) or self._nodes.setdefault(tid, NodeSites(max(number - 1, 0)))
         tracked = number != nodes.next  # autograd has made a node for this operator
-        if node is None:
+        in_optimizer = site.in_optimizer and not torch.is_grad_enabled()  # not in a closure
+        role = site.role
+        if node is None or in_optimizer:
             user = self._user_scopes.get(tid)
             module = site.module
-            if site.in_optimizer and not torch.is_grad_enabled():  # not in a closure
-                module, call.category = ("optimizer",), "optimizer"
+            if in_optimizer:
+                module, call.category, call.phase = ("optimizer",), "temporary", "optimizer"
             else:
+                call.phase = self._phase_outside_backward(tracked, module)
                 call.category = "activation" if tracked or module else None
                 if not self._steps.begun and self._begins_a_step(tracked, module):
                     self.begin_step()
@@ -199,9 +218,41 @@ class Tracer:
             site = self._locate_backward(call, site, node, nodes)
         if tracked:
             nodes.made(number, site)
+        call.name = None
+        # In training, what a cache holds is also saved for the backward pass.
+        if role is not None and not (role is KV_CACHE and tracked):
+            call.category, call.name = role
+        self._enter_phase(call.phase)
         call.site = site
         self._journal.move_to(call.scope, tid)
         return call
+
+    def _phase_outside_backward(self, tracked: bool, module: ScopePath) -> str:
+        enabled = torch.is_grad_enabled()
+        if not module:
+            if tracked:
+                return "forward"
+            return "evaluation" if not enabled and self._phase == "evaluation" else ""
+        current = self.sites.current_pass
+        if enabled or (current.is_training and _is_inside_a_function()):
+            current.has_gradients = True
+        return "forward" if current.has_gradients else "evaluation"
+
+    def _enter_phase(self, phase: str) -> None:
+        if phase != self._phase:
+            self._phase = phase
+            self._journal.add(Phase(phase))
+
+    def _label_inputs(self, values: Any, depth: int = 0) -> None:
+        """What a model or a loss is given is an input, unless it has another role."""
+        for value in values:
+            if isinstance(value, Tensor):
+                for tracked in self.storages.track(value, self.unseen()):
+                    if tracked.category is None:
+                        self.storages.recategorize(tracked, "input")
+            elif depth < 3 and type(value) in (list, tuple, dict):
+                inner = value.values() if type(value) is dict else value
+                self._label_inputs(islice(inner, 64), depth + 1)
 
     def _begins_a_step(self, tracked: bool, module: ScopePath) -> bool:
         if self._steps.number:
@@ -211,13 +262,14 @@ class Tracer:
 
     def _locate_backward(self, call: Call, site: Site, node: Any, nodes: NodeSites) -> Site:
         """Blames the forward call that made the node, unless a checkpoint is running it again."""
-        call.category = "gradient"
+        call.category, call.phase = "temporary", "backward"
         module = site.module
         if module and torch.is_grad_enabled():
             call.category = "activation"
         elif type(node) is _ACCUMULATE_GRAD:
-            call.parameter = node.variable  # type: ignore[attr-defined]
-            owner = self.storages.unchanged(call.parameter)
+            parameter = node.variable  # type: ignore[attr-defined]
+            call.parameter = parameter if site is ENGINE else None  # and not in a hook
+            owner = self.storages.unchanged(parameter)
             module = () if owner is None else owner.module
             site = self.sites.at(sys._getframe())
         else:
@@ -251,7 +303,7 @@ class Tracer:
                 self.models.label_gradient(call.parameter, tensor, self._origin(call, name))
 
     def _origin(self, call: Call, op: str | None) -> Origin:
-        return Origin(call.tid, self.sites.stack_of(call.site), op, call.category)
+        return Origin(call.tid, self.sites.stack_of(call.site), op, call.category, name=call.name)
 
     def _module_path(self, module: Module, caller: ScopePath) -> ScopePath:
         return self.models.entered(module, caller, self.unseen())
@@ -268,6 +320,11 @@ def within(user: UserScope, module: ScopePath) -> ScopePath:
 
 
 thread_id = threading.get_ident
+
+
+def _is_inside_a_function() -> bool:
+    """An `autograd.Function`, such as a checkpoint or compiled code, turns both kinds off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
