@@ -9,6 +9,7 @@ from streamprof.events.allocator import (
     SegmentFree,
 )
 from streamprof.events.base import Event
+from streamprof.events.counters import Counters, Sample
 from streamprof.events.keepers import Keeper
 from streamprof.events.operators import Operator, Timing
 from streamprof.events.session import (
@@ -35,6 +36,7 @@ from streamprof.events.tensors import (
 
 __all__ = [
     "Anomaly",
+    "Counters",
     "DeviceInfo",
     "Event",
     "Frame",
@@ -48,6 +50,7 @@ __all__ = [
     "ReleaseComplete",
     "ReservedTotal",
     "Resume",
+    "Sample",
     "Scope",
     "ScopeFinish",
     "SegmentAlloc",
@@ -90,5 +93,7 @@ EVENT_TYPES: dict[str, type[Event]] = {
         Keeper,
         Heartbeat,
         Resume,
+        Counters,
+        Sample,
     )
 }
