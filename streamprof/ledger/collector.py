@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, TypeVar, get_type_hints
 
-from streamprof.events import EVENT_TYPES, Event, Operator, Scope, ScopeFinish, TensorProduce
+from streamprof.events import EVENT_TYPES, Event, Operator, Scope, ScopeFinish
 from streamprof.ledger.handler import Handler, Settings, event_callbacks
 from streamprof.ledger.index import LiveIndex
 from streamprof.ledger.lifetimes import LifetimeFeed
-from streamprof.ledger.live import BOOKED_KINDS, LiveState
+from streamprof.ledger.live import LiveState
 from streamprof.ledger.session import SessionHandler
 from streamprof.readers.log.repair import checked
 from streamprof.snapshot import Snapshot
@@ -35,8 +35,7 @@ class Collector:
         self._parts: dict[type, Any] = {Settings: settings}
         self._handlers: list[Handler] = []
         self._callbacks: dict[type, list[Callback]] = defaultdict(list)
-        self._dispatch: dict[type, Callback] = dict.fromkeys(EVENT_TYPES.values(), _ignore)
-        self._follows_tensors = False
+        self._dispatch: dict[type, Callback] = {}
         self.wants_detail = False  # whether readers must emit every event, and in full
 
         self.live = live = self.need(LiveState)
@@ -74,13 +73,12 @@ class Collector:
 
     def on(self, kind: type[EventT], callback: Callable[[EventT], None]) -> None:
         """Calls `callback` with each event of that type."""
-        if kind not in self._dispatch:
+        if kind not in EVENT_TYPES.values():
             raise TypeError(f"{kind!r} is not a type of event")
         callbacks = self._callbacks[kind]
         callbacks.append(callback)
         self._dispatch[kind] = callback if len(callbacks) == 1 else _in_turn(callbacks)
-        self._follows_tensors |= kind in BOOKED_KINDS
-        self.wants_detail |= kind in (Operator, Scope, ScopeFinish, TensorProduce)
+        self.wants_detail |= kind in (Operator, Scope, ScopeFinish)
 
     def feed(self, events: Event | Iterable[Event]) -> None:
         """Takes one event or many. They are checked as a log's lines are, and left unchanged."""
@@ -99,19 +97,10 @@ class Collector:
             position += room
             if not clock.started:
                 clock.start = clock.now = run[0].t
-            self._run(run)
+            self.live.apply(run, self._dispatch)
             if clock.events > before and clock.events % BATCH_EVENTS == 0:
                 self.live.flush()
                 self.live.names.trim(self.live.serial)
-
-    def _run(self, events: Sequence[Event]) -> None:
-        if not self._follows_tensors:
-            self.live.apply(events, self._dispatch)
-            return
-        for event in events:
-            self.live.apply((event,), self._dispatch)
-            if type(event) in BOOKED_KINDS:
-                self._dispatch[type(event)](event)
 
     def snapshot(self) -> Snapshot:
         """The answers so far. Taking one changes no later one."""
@@ -138,10 +127,6 @@ def _needs(constructor: Callable[..., None]) -> dict[str, Any]:
             f"{constructor.__qualname__} cannot be called: give {untyped[0]!r} a default"
         )
     return {name: hints[name] for name in names}
-
-
-def _ignore(event: Event) -> None:
-    """Stands in where no handler listens."""
 
 
 def _in_turn(callbacks: list[Callback]) -> Callback:

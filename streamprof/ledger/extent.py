@@ -1,11 +1,28 @@
-"""Where a produced tensor lies and how large it is, where the event does not simply say."""
+"""What a tensor's event does not simply say, or says at too great a length."""
 
 from streamprof.base.dtypes import dtype_bits, layout_span
-from streamprof.events import TensorProduce
+from streamprof.base.text import shorten
+from streamprof.events import TensorDeclare, TensorProduce
 from streamprof.events.base import INT64_MAX
+from streamprof.events.quick import MAX_NAME
 from streamprof.snapshot.anomalies import Anomalies
 
 ADDRESS_LIMIT = 2**64
+
+
+def cut_texts(event: TensorProduce | TensorDeclare, anomalies: Anomalies) -> None:
+    """A live tensor keeps its events, so their texts must be short."""
+    texts = [event.name, event.category]
+    if type(event) is TensorProduce:
+        texts += (event.op, event.dtype, event.device)
+    for text in texts:
+        if text and len(text) > MAX_NAME:
+            break
+    else:
+        return
+    for field, text in zip(("name", "category", "op", "dtype", "device"), texts, strict=False):
+        setattr(event, field, text and shorten(text, MAX_NAME))
+    anomalies.note(f"Names over {MAX_NAME:,} characters are cut in the middle.")
 
 
 def extent_of(event: TensorProduce, anomalies: Anomalies) -> tuple[int | None, int | None]:

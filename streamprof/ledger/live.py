@@ -17,15 +17,23 @@ from msgspec.structs import replace
 
 from streamprof.base.errors import InputError
 from streamprof.base.text import OTHER
-from streamprof.events import DeviceInfo, Step, TensorDeclare, TensorProduce, TensorRelease
+from streamprof.events import (
+    EVENT_TYPES,
+    DeviceInfo,
+    Step,
+    TensorDeclare,
+    TensorProduce,
+    TensorRelease,
+    TensorUse,
+)
 from streamprof.events.base import INT64_MAX, NO_TIME, TimedEvent
-from streamprof.events.tensors import PlainProduce
+from streamprof.events.quick import MAX_NAME, PlainProduce, UnreadOperator
 from streamprof.ledger.declarations import Declarations
-from streamprof.ledger.extent import ADDRESS_LIMIT, extent_of
+from streamprof.ledger.extent import ADDRESS_LIMIT, cut_texts, extent_of
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.scopes import ScopeNode, ScopeStacks, fold_counters
 from streamprof.ledger.stacks import StackTable
-from streamprof.ledger.tensor import Clock, DeviceState, ScopeAccount, Tensor, category_of
+from streamprof.ledger.tensor import Clock, DeviceState, ScopeAccount, Tensor
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.anomalies import Anomalies
 
@@ -33,7 +41,8 @@ MAX_DEVICES = 256
 MAX_PENDING = 2**16
 MAX_CATEGORIES = 16  # curves in the timeline
 
-BOOKED_KINDS = (TensorDeclare, TensorProduce, TensorRelease)
+_BOOKED_KINDS = (TensorDeclare, TensorProduce, TensorRelease, TensorUse)
+_DETAIL_KINDS = frozenset(k for k in EVENT_TYPES.values() if "detail" in k.__struct_fields__)
 
 Dispatch = Mapping[type, Callable[[Any], None]]
 
@@ -61,6 +70,7 @@ class LiveState(Handler):
         self.categories: dict[str | None, int] = {None: 0}
         self.step: int | None = None
         self.serial = 0
+        self.saw_use = False
 
         self.batch_listeners: list[Callable[[DeviceState], None]] = []
         self.survivor_listeners: list[SurvivorListener] = []
@@ -91,28 +101,24 @@ class LiveState(Handler):
         self.step = event.step
 
     def apply(self, events: Sequence[Any], dispatch: Dispatch) -> None:  # noqa: C901
-        """Books declares, produces and releases, and dispatches every other event.
+        """Books declares, produces, releases and uses, and dispatches each event afterwards.
 
         It is one loop because a call for each event would cost a fifth of a whole replay.
         """
-        clock, tensors, watchers = self.clock, self.tensors, self.watchers
+        clock, tensors, watchers, categories = (
+            self.clock,
+            self.tensors,
+            self.watchers,
+            self.categories,
+        )
         waiting, retiring, retired = self.names.waiting, self.names.retiring, self.names.retired
         innermost, no_scope = self.scopes.innermost, self.scopes.root
-        now, slice_end = clock.now, self._slice_end
+        now, slice_end, saw_use = clock.now, self._slice_end, self.saw_use
         clock.events += len(events)
-        for event in events:
+        is_followed = any(kind in dispatch for kind in _BOOKED_KINDS)
+        for event in self._announced(events, dispatch) if is_followed else events:
             kind = type(event)
-            if kind is TensorDeclare:
-                t, tensor_id = event.t, event.id
-                now = t if t >= now else self._advance(event, now)[0]
-                # With another name, it is meant for the id's next tensor.
-                if tensor_id in tensors and tensors[tensor_id].given_name in ("", event.name):
-                    now, slice_end = self._advance(event, now)
-                    self._redeclare(tensors[tensor_id], event)
-                else:
-                    waiting[tensor_id] = event
-
-            elif kind is PlainProduce or kind is TensorProduce:
+            if kind is PlainProduce or kind is TensorProduce:
                 if event.t < now or (now := event.t) >= slice_end:
                     now, slice_end = self._advance(event, now)
                 tensor_id = event.id
@@ -123,22 +129,33 @@ class LiveState(Handler):
                     declaration = self.names.recall(tensor_id)
                 node, name = innermost.get(event.tid, no_scope), event.device
                 if kind is TensorProduce:
-                    if event.scope is not None:
-                        node = self.scopes.named(event.scope)
-                    if event.base in tensors:
-                        name = tensors[event.base].device.name
+                    node, name = self._home(event, node)
                 account = node.accounts.get(name) or self._open_account(node, name)
                 self.serial = serial = self.serial + 1
-                size, device = event.size, account.device
+                size, device, code = event.size, account.device, 0
+                category = event.category
+                if category or (declaration is not None and (category := declaration.category)):
+                    code = categories.get(category) or self._category_code(category)
                 tensor = tensors[tensor_id] = Tensor(
-                    event, declaration, size, event.addr, serial, node.path, account, self.step
+                    event,
+                    declaration,
+                    size,
+                    event.addr,
+                    serial,
+                    node.path,
+                    account,
+                    self.step,
+                    code,
                 )
-                if kind is TensorProduce or (declaration and declaration.category):
+                if kind is TensorProduce:
                     if not self._place(tensor):
                         continue
-                    size = tensor.size
-                    if tensor.category_code:
-                        device.count_category(tensor.category_code, size)
+                    size, code = tensor.size, tensor.category_code
+                if code:
+                    try:
+                        device.by_category[code] += size
+                    except IndexError:
+                        device.count_category(code, size)
                 account.live_bytes = held = account.live_bytes + size
                 if held > account.peak_bytes:
                     account.peak_bytes = held
@@ -151,6 +168,9 @@ class LiveState(Handler):
                     device.high_water = total
                     if total > device.peak_bytes:
                         device.set_peak(tensor)
+                if saw_use:
+                    device.born.append(tensor)
+                    device.levels.append(total)
                 if watchers:
                     for watcher in watchers:
                         watcher.allocated(tensor)
@@ -184,26 +204,96 @@ class LiveState(Handler):
                 else:
                     device.finished.append(freed)
                     device.boxes += (address, size, freed.event.t, now)
-                if freed.serial <= device.peak_serial:
-                    device.freed_since_peak.append(freed)
+                if saw_use and freed.last_use is not None and freed.last_use[0] < self.serial:
+                    device.idled.append((freed, self.serial))
                 if freed.serial <= self._settled_serial:
                     for listener in self.survivor_listeners:
                         listener.survivor_freed(freed)
+                if freed.serial <= device.peak_serial:
+                    device.freed_since_peak.append(freed)
                 if watchers:
                     freed.ended = now
                     for watcher in watchers:
                         watcher.freed(freed)
+
+            elif kind is TensorDeclare:
+                if event.t < now:
+                    self._advance(event, now)
+                now, tensor_id = event.t, event.id
+                if len(event.name) > MAX_NAME or (
+                    event.category and len(event.category) > MAX_NAME
+                ):
+                    cut_texts(event, self.anomalies)
+                # With another name, it is meant for the id's next tensor.
+                if tensor_id in tensors and tensors[tensor_id].given_name in ("", event.name):
+                    now, slice_end = self._advance(event, now)
+                    self._redeclare(tensors[tensor_id], event)
+                else:
+                    waiting[tensor_id] = event
+
+            elif kind is UnreadOperator:
+                if event.t < now:
+                    self._advance(event, now)
+                now = event.t
+
+            elif kind is TensorUse:
+                if event.t < now:
+                    self._advance(event, now)
+                now = event.t
+                saw_use = saw_use or self._begin_uses()
+                use = (self.serial, now, self.step)
+                for tensor_id in event.ids:
+                    if (used := tensors.get(tensor_id)) is not None:
+                        if used.owner is not None:
+                            used = used.owner
+                        if used.last_use is None:
+                            used.first_use_step = self.step
+                        used.last_use = use
 
             else:
                 t = event.t
                 if t == NO_TIME:
                     clock.events -= 1
                 else:
-                    clock.now = now = t if t >= now else self._advance(event, now)[0]
-                    if getattr(event, "detail", False):
+                    now = t if t >= now else self._advance(event, now)[0]
+                    if kind in _DETAIL_KINDS and event.detail:
                         clock.events -= 1
-                dispatch[kind](event)
+                clock.now = now
+                if kind in dispatch:
+                    dispatch[kind](event)
         clock.now = now
+
+    def _announced(self, events: Sequence[Any], dispatch: Dispatch) -> Iterator[Any]:
+        """Dispatches each event that `apply` books, when it comes back for the next."""
+        callbacks = {kind: dispatch[kind] for kind in _BOOKED_KINDS if kind in dispatch}
+        on_produce, clock = dispatch.get(TensorProduce), self.clock
+        for event in events:
+            yield event
+            kind = type(event)
+            if kind in callbacks:
+                clock.now = event.t
+                callbacks[kind](event)
+            elif kind is PlainProduce and on_produce:
+                clock.now = event.t
+                on_produce(event.in_full())
+
+    def _begin_uses(self) -> bool:
+        """The levels that are kept from now on begin with the peak so far."""
+        for device in self.devices.values():
+            if device.peak_tensor is not None:
+                device.born.append(device.peak_tensor)
+                device.levels.append(device.peak_bytes)
+        self.saw_use = True
+        return True
+
+    def _home(self, event: TensorProduce, node: ScopeNode) -> tuple[ScopeNode, str]:
+        """The scope and the device of a tensor whose thread is in `node`."""
+        cut_texts(event, self.anomalies)
+        if event.scope is not None:
+            node = self.scopes.named(event.scope)
+            event.scope = node.path  # one string for all, and within the limit
+        base = None if event.base is None else self.tensors.get(event.base)
+        return node, event.device if base is None else base.device.name
 
     def _advance(self, event: TimedEvent, now: int) -> tuple[int, int]:
         """The event's time, which never runs backwards, and the end of its slice."""
@@ -250,15 +340,15 @@ class LiveState(Handler):
         return self.categories.setdefault(category, len(self.categories))
 
     def _place(self, tensor: Tensor) -> bool:
-        """Works out a tensor's category, extent and owner, and says whether it adds bytes."""
+        """Works out a tensor's extent and owner, and says whether it adds bytes."""
         event = tensor.event
-        if category := category_of(event, tensor.declaration):
-            tensor.category_code = self.categories.get(category) or self._category_code(category)
+        if event.preexisting:
+            tensor.category_code = self._category_code(tensor.category)
         if (
             event.size is not None
             and event.addr is not None
             and event.addr < ADDRESS_LIMIT
-            and (event.strides, event.base, event.only) == (None, None, None)
+            and event.strides is event.base is event.only is None
         ):
             return True
         address, size = extent_of(event, self.anomalies)
@@ -324,7 +414,7 @@ class LiveState(Handler):
     def flush(self) -> None:
         """Hands each device's finished lifetimes to `batch_listeners`."""
         for device in self.devices.values():
-            if device.finished or device.unplaced:
+            if device.finished or device.unplaced or device.born:
                 for listener in self.batch_listeners:
                     listener(device)
                 device.begin_batch()

@@ -13,6 +13,8 @@ from streamprof.snapshot.holdings import TensorInfo
 
 MAX_SCOPES = 8192  # accounts on one device
 
+Use = tuple[int, int, int | None]  # the serial of the latest tensor, the time and the step
+
 
 class Tensor(Struct, eq=False, gc=False):
     """One lifetime of a tensor: from its produce until its memory is freed."""
@@ -31,6 +33,8 @@ class Tensor(Struct, eq=False, gc=False):
     holders: int = 1
     owner: Tensor | None = None  # whose memory a view shares
     counted: bool = True  # it adds bytes, as views do not
+    last_use: Use | None = None  # of it or of any of its views
+    first_use_step: int | None = None
 
     @property
     def given_name(self) -> str:
@@ -124,6 +128,10 @@ class DeviceState:
         self.finished: list[Tensor] = []  # with an address
         self.boxes: list[int] = []  # address, size, start and end of each of those
         self.unplaced: list[Tensor] = []  # without one: once when produced, once when freed
+        # These are kept from the input's first `use` on.
+        self.born: list[Tensor] = []
+        self.levels: list[int] = []  # the live bytes after each of those births
+        self.idled: list[tuple[Tensor, int]] = []  # unused for a while, and freed at that serial
 
     def drop_tensors(self) -> None:
         """Tensors point back here, and Python cannot collect a cycle that runs through them."""

@@ -137,7 +137,8 @@ def peak_with_early_frees(events, scope):
 
 
 def test_the_predicted_peak_equals_that_of_a_replay_with_earlier_frees(monkeypatch):
-    monkeypatch.setattr(uses, "MAX_SITES", 3)  # so that the list of highs gets pruned
+    monkeypatch.setattr(uses, "BIRTHS_AT_ONCE", 1)
+    monkeypatch.setattr("streamprof.ledger.collector.BATCH_EVENTS", 7)
     checked = 0
     for seed in range(150):
         rng, story = random.Random(seed), Story(marks=False)

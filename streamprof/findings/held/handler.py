@@ -1,13 +1,12 @@
 """Tensors that are live at the peak, but past their last use."""
 
 from streamprof.base.units import format_size, plural
-from streamprof.events import OutOfMemory, TensorUse
-from streamprof.findings.held.uses import DeviceUses, Saving
+from streamprof.findings.held.uses import Saving, UseBooks
 from streamprof.findings.words import about_tensor, callers, site_name, when
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.stacks import StackTable
-from streamprof.ledger.tensor import DeviceState, Tensor
+from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.findings import Finding
 
@@ -30,45 +29,18 @@ _JOINTLY = (
 
 
 class HeldHandler(Handler):
-    def __init__(self, live: LiveState) -> None:
+    def __init__(self, live: LiveState, uses: UseBooks) -> None:
         self._live = live
-        self._devices: dict[DeviceState, DeviceUses] = {}
-
-    def on_use(self, event: TensorUse) -> None:
-        live, devices = self._live, self._devices
-        for tensor_id in event.ids:
-            if (tensor := live.tensors.get(tensor_id)) is None:
-                continue
-            tensor = tensor.owner or tensor
-            device = tensor.account.device
-            if not tensor.counted or device.peak_tensor is None:
-                continue
-            if device not in devices:
-                if not devices:
-                    live.watchers.append(self)
-                devices[device] = DeviceUses(live, device, device.peak_tensor)
-            devices[device].used(tensor, event.t)
-
-    def on_oom(self, event: OutOfMemory) -> None:
-        for uses in self._devices.values():
-            uses.interrupted()
-
-    def allocated(self, tensor: Tensor) -> None:
-        if uses := self._devices.get(tensor.account.device):
-            uses.allocated(tensor)
-
-    def freed(self, tensor: Tensor) -> None:
-        if uses := self._devices.get(tensor.account.device):
-            uses.freed(tensor)
+        self._uses = uses
 
     def report(self, snapshot: Snapshot) -> None:
-        if not self._devices and snapshot.clock != "point":
+        if not self._live.saw_use and snapshot.clock != "point":
             snapshot.unchecked.append(
                 "Held too long: the input does not say when tensors are used. Record with "
                 "streamprof run, or write `use` events."
             )
         over = snapshot.session is not None and snapshot.session.status == "success"
-        for device, uses in self._devices.items():
+        for device, uses in self._uses.devices.items():
             leaks = [f for f in snapshot.findings if f.kind == "leak" and f.device == device.name]
             savings = [s for s in uses.savings(run_is_over=over) if not _is_leaked(s, leaks)]
             for saving in _worth_showing(savings, device.peak_bytes):

@@ -1,123 +1,119 @@
-"""The peak that a device would have had, if a set of tensors were freed after their last use.
+"""The peaks that a device would have had, if sets of tensors were freed after their last use.
 
-Which use was the last is known only at the free. So time is cut into stretches at the latest use
-of each live tensor in the set, and only a stretch's highest level is kept. A further use of the
-tensor removes its cut. Its free first lowers every stretch after the cut by its size. Lowering is
-noted once, on the first such stretch, so that each event costs the same however many there are.
+Which use was the last is known only at the free. So a set's history is cut into stretches at the
+latest use of each of its live tensors, and only a stretch's highest moment is kept. A free then
+lowers whole stretches. All sets are worked on at once, thousands of allocations at a time.
+
+A moment is the serial of an allocation. A key is a set's number and a moment in one integer, so
+that sorting puts each set's history in order.
 """
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+import numpy as np
 
+from streamprof.handlers.curve import Ints, int_array
 from streamprof.ledger.tensor import Tensor
 
+MAX_SETS = 2**15
+_SERIAL_BITS = 48
+_SERIAL = 2**_SERIAL_BITS - 1
 
-class Highs:
-    """The highest level of live bytes since any earlier allocation."""
 
+def keys(sets: Ints, serials: Ints | int) -> Ints:
+    return sets << _SERIAL_BITS | serials
+
+
+class Idle(NamedTuple):
+    """Tensors that were not needed after one key, up to and including another."""
+
+    after: Ints
+    until: Ints
+    size: Ints
+
+    def bytes_at(self, moments: Ints) -> Ints:
+        edges = np.concatenate((self.after, self.until))
+        order = edges.argsort()
+        totals = np.concatenate(([0], np.concatenate((self.size, -self.size))[order].cumsum()))
+        idle: Ints = totals[edges[order].searchsorted(moments)]
+        return idle
+
+
+class WhatIfs:
     def __init__(self) -> None:
-        self._serials: list[int] = []  # of the allocations that no later one has topped
-        self._highs: list[tuple[int, Tensor]] = []
+        self._keys: Ints = np.zeros(0, np.int64)  # of each stretch's highest moment, in order
+        self._levels: Ints = np.zeros(0, np.int64)
+        self._tensors: dict[int, Tensor] = {}  # whose allocations those moments are, by serial
+        self._sets = 0
+        self._peak = self._peak_serial = -1  # as it really was
 
-    def __len__(self) -> int:
-        return len(self._serials)
+    def extend(self, born: list[Tensor], levels: Ints, sets: int, idle: Idle, cuts: Ints) -> None:
+        """Takes the births since the last call, what was freed since, and the cuts of now."""
+        if self._peak >= 0:  # a new set has lowered nothing so far
+            new = np.arange(self._sets, sets)
+            self._add(keys(new, self._peak_serial), np.full(len(new), self._peak))
+        self._sets = sets
+        serials = int_array([tensor.serial for tensor in born])
+        if born:
+            self._add_highest(serials, levels, np.concatenate((idle.after, idle.until, cuts)))
+            if levels.max() > self._peak:
+                self._peak, self._peak_serial = int(levels.max()), int(serials[levels.argmax()])
+        order = self._keys.argsort(kind="stable")
+        self._keys = self._keys[order]
+        self._levels = self._levels[order] - idle.bytes_at(self._keys)
+        stretches = np.sort(cuts).searchsorted(self._keys) + (self._keys >> _SERIAL_BITS)
+        kept = _first_highest(self._levels, stretches)
+        self._keys, self._levels = self._keys[kept], self._levels[kept]
 
-    def add(self, level: int, tensor: Tensor) -> None:
-        serials, highs = self._serials, self._highs
-        while highs and highs[-1][0] <= level:
-            serials.pop()
-            highs.pop()
-        serials.append(tensor.serial)
-        highs.append((level, tensor))
+        cited = np.unique(np.append(self._keys & _SERIAL, self._peak_serial))
+        rows, older = serials.searchsorted(cited).tolist(), self._tensors
+        self._tensors = {
+            serial: older.get(serial) or born[row]
+            for serial, row in zip(cited.tolist(), rows, strict=True)
+        }
 
-    def since(self, serial: int) -> tuple[int, Tensor] | None:
-        position = bisect_right(self._serials, serial)
-        return self._highs[position] if position < len(self._highs) else None
+    def _add(self, moments: Ints, levels: Ints) -> None:
+        self._keys = np.concatenate((self._keys, moments))
+        self._levels = np.concatenate((self._levels, levels))
 
-    def keep_only(self, serials: Iterable[int]) -> None:
-        """Forgets all but the answers for these serials."""
-        positions = sorted(
-            {bisect_right(self._serials, serial) for serial in serials} - {len(self)}
-        )
-        self._serials = [self._serials[position] for position in positions]
-        self._highs = [self._highs[position] for position in positions]
+    def _add_highest(self, serials: Ints, levels: Ints, edges: Ints) -> None:
+        """Between two of its edges a set lowers all moments alike, so only the highest counts."""
+        count, every_set = len(serials), np.arange(self._sets)
+        rows = keys(edges >> _SERIAL_BITS, serials.searchsorted(edges & _SERIAL, side="right"))
+        rows = np.sort(np.concatenate((rows, keys(every_set, 0), keys(every_set, count))))
+        starts, ends = rows[:-1] & _SERIAL, rows[1:] & _SERIAL
+        spans = np.flatnonzero(starts < ends)
+        highest = _highest_within(levels, starts[spans], ends[spans])
+        self._add(keys(rows[spans] >> _SERIAL_BITS, serials[highest]), levels[highest])
 
-
-class Stretch:
-    """The time from one tensor's latest use until the next cut."""
-
-    __slots__ = ("after", "at", "before", "drop", "high", "tensor")
-
-    def __init__(self, tensor: Tensor, before: Stretch | None) -> None:
-        self.tensor = tensor
-        self.before: Stretch = before or self
-        self.after: Stretch | None = None
-        self.high = -1  # its level, plus the drops of itself and the stretches before it
-        self.at = tensor  # whose allocation reached that level
-        self.drop = 0
+    def peaks(self, sets: Ints, last_uses: Ints, sizes: Ints) -> list[tuple[int, Tensor]]:
+        """Each set's peak and who makes it, if these live tensors were not used again."""
+        gone = Idle(keys(sets, last_uses), keys(sets, _SERIAL), sizes)
+        levels = self._levels - gone.bytes_at(self._keys)
+        rows = _first_highest(levels, self._keys >> _SERIAL_BITS)
+        tensors = map(self._tensors.__getitem__, (self._keys[rows] & _SERIAL).tolist())
+        return list(zip(levels[rows].tolist(), tensors, strict=True))
 
 
-class WhatIf:
-    """One set of tensors. Up to `serial`, the device peaked at `peak`, made by `at`."""
+def _first_highest(values: Ints, groups: Ints) -> Ints:
+    """One row for each run of equal `groups`."""
+    starts = np.flatnonzero(np.diff(groups, prepend=-1))
+    highs = np.repeat(np.maximum.reduceat(values, starts), np.diff(starts, append=len(values)))
+    reaching = np.flatnonzero(values == highs)
+    return reaching[reaching.searchsorted(starts)]
 
-    def __init__(self, highs: Highs, serial: int, peak: int, at: Tensor) -> None:
-        self._highs = highs
-        self.serial = serial  # of the last allocation that the stretches cover
-        self._first = self._last = Stretch(at, None)
-        self._first.high = peak
-        self._drops = 0
-        self._cuts: dict[int, Stretch] = {}  # by the tensor's serial
 
-    def used(self, tensor: Tensor, serial: int) -> None:
-        self._catch_up(serial)
-        if earlier := self._cuts.get(tensor.serial):
-            self._remove(earlier)
-        stretch = self._cuts[tensor.serial] = Stretch(tensor, self._last)
-        self._last.after = stretch
-        self._last = stretch
-
-    def freed(self, tensor: Tensor, serial: int, *, could_have_gone: bool) -> None:
-        self._catch_up(serial)
-        stretch = self._cuts.pop(tensor.serial)
-        if could_have_gone:
-            stretch.drop += tensor.size
-            self._drops += tensor.size
-        self._remove(stretch)
-
-    def peak(self, could_go: Callable[[Tensor], bool]) -> tuple[int, Tensor]:
-        """The peak and who makes it, if the live tensors that could go were not used again."""
-        return max(self._levels(could_go), key=lambda level: level[0])
-
-    def _levels(self, could_go: Callable[[Tensor], bool]) -> Iterator[tuple[int, Tensor]]:
-        yield self._first.high, self._first.at
-        drops = gone = 0
-        stretch = self._first.after
-        while stretch:
-            drops += stretch.drop
-            gone += stretch.tensor.size if could_go(stretch.tensor) else 0
-            yield stretch.high - drops - gone, stretch.at
-            stretch = stretch.after
-        if latest := self._highs.since(self.serial):
-            yield latest[0] - gone, latest[1]
-
-    def _catch_up(self, serial: int) -> None:
-        if serial == self.serial:
-            return
-        latest, last = self._highs.since(self.serial), self._last
-        self.serial = serial
-        if latest and latest[0] + self._drops > last.high:
-            last.high, last.at = latest[0] + self._drops, latest[1]
-
-    def _remove(self, stretch: Stretch) -> None:
-        before, after = stretch.before, stretch.after
-        if stretch.high - stretch.drop > before.high:
-            before.high, before.at = stretch.high - stretch.drop, stretch.at
-        before.after = after
-        if after:
-            after.before = before
-            after.drop += stretch.drop
-        else:
-            self._last = before
-            self._drops -= stretch.drop
+def _highest_within(values: Ints, starts: Ints, ends: Ints) -> Ints:
+    """The row of the first highest value in each range: two spans of a power of two cover it."""
+    powers = np.frexp(ends - starts)[1] - 1
+    found = np.empty(len(starts), np.int64)
+    rows, highs = np.arange(len(values)), values  # of the span that starts at each row
+    for power in range(powers.max() + 1):
+        if power:
+            half = 1 << power - 1
+            rows = np.where(highs[half:] > highs[:-half], rows[half:], rows[:-half])
+            highs = np.maximum(highs[half:], highs[:-half])
+        ranges = np.flatnonzero(powers == power)
+        left, right = starts[ranges], ends[ranges] - (1 << power)
+        found[ranges] = rows[np.where(highs[right] > highs[left], right, left)]
+    return found

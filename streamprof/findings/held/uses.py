@@ -1,15 +1,21 @@
-"""Follows the uses of one device's tensors, site by site."""
+"""Follows the uses of tensors, site by site."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from streamprof.findings.held.idle import Highs, WhatIf
+import numpy as np
+
+from streamprof.events import OutOfMemory
+from streamprof.findings.held.idle import MAX_SETS, Idle, WhatIfs, keys
+from streamprof.handlers.curve import Ints, int_array
+from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import DeviceState, ScopeAccount, Tensor
 
-MAX_SITES = 4096
-_NEGLIGIBLE = 4096  # tensors this many times smaller than the peak so far are not followed
+BIRTHS_AT_ONCE = 4096  # at least; and no fewer than are live, since those are walked each time
 _STATE = frozenset({"parameter", "buffer", "optimizer"})
+_ALL = 0  # the set of all sites
 
 
 class Saving(NamedTuple):
@@ -21,116 +27,146 @@ class Saving(NamedTuple):
     at: Tensor  # whose allocation would make that peak
 
 
-class _Suspects:
-    def __init__(self, what_if: WhatIf, site: tuple[str, str] | None) -> None:
-        self.what_if = what_if
-        self.site = site
-        self.was_idle = False  # it has freed a tensor that lay unused while others were made
+class _Suspect(NamedTuple):
+    """A tensor that a step needs only in passing."""
+
+    tensor: Tensor
+    site: int  # its set, which is `_ALL` if there are too many
+    serial: int  # at its latest use
+    t: int
+    step: int | None
 
 
-class _Use:
-    """A live tensor's latest use."""
-
-    __slots__ = ("first_step", "serial", "sets", "step", "t", "tensor")
-
-    def __init__(self, tensor: Tensor, sets: tuple[_Suspects, ...], step: int | None) -> None:
-        self.tensor = tensor
-        self.sets = sets  # all tensors, then those of its site
-        self.first_step = self.step = step
-        self.serial = self.t = 0
-
-    def is_passing(self) -> bool:
-        """State, which steps use again and again, is idle only because the run is over."""
-        tensor = self.tensor
-        older_than_steps = tensor.step is None and self.step is not None
-        return self.step == self.first_step and not older_than_steps and not _is_state(tensor)
-
-
-def _is_state(tensor: Tensor) -> bool:
-    return tensor.event.preexisting or tensor.category in _STATE
+def _is_passing(tensor: Tensor) -> bool:
+    """State, which steps use again and again, is idle only because the run is over."""
+    step = tensor.first_use_step
+    return (
+        tensor.last_use is not None
+        and tensor.last_use[2] == step
+        and (tensor.step is not None or step is None)
+        and not (tensor.category_code and (tensor.event.category or tensor.category) in _STATE)
+        and not tensor.event.preexisting
+    )
 
 
 class DeviceUses:
-    def __init__(self, live: LiveState, device: DeviceState, peak_tensor: Tensor) -> None:
+    def __init__(self, live: LiveState, device: DeviceState) -> None:
         self._live, self._device = live, device
-        self._peak_tensor = peak_tensor
-        self._highs = Highs()
-        self._uses: dict[int, _Use] = {}  # by serial
-        self._freed_after_peak: list[_Use] = []  # of those that were idle at the peak
-        self._sites: dict[tuple[ScopeAccount, str], _Suspects] = {}
-        self._all = self._suspects(None)
+        self._what_ifs = WhatIfs()
+        self._sites: dict[tuple[ScopeAccount, str], int] = {}
+        self._by_stack: dict[tuple[ScopeAccount, int | None], int] = {}
+        self._were_idle: set[int] = set()  # the sites that have freed a tensor that lay unused
 
-    def _suspects(self, site: tuple[str, str] | None) -> _Suspects:
-        peak = self._device.peak_bytes
-        return _Suspects(WhatIf(self._highs, self._live.serial, peak, self._peak_tensor), site)
+        self._serial = 0  # up to which `_what_ifs` knows
+        self._waiting: dict[int, _Suspect] = {}  # those that were live then, by serial
+        self._born: list[Tensor] = []
+        self._levels: list[int] = []
+        self._idled: list[int] = []  # site, serials of the last use and the free, and size of each
 
-    def allocated(self, tensor: Tensor) -> None:
-        if tensor is self._device.peak_tensor:
-            self._peak_tensor = tensor
-            self._freed_after_peak.clear()
-        self._highs.add(self._device.live_bytes, tensor)
-        if len(self._highs) > 2 * MAX_SITES:
-            sets = (self._all, *self._sites.values())
-            self._highs.keep_only(suspects.what_if.serial for suspects in sets)
+    def take_batch(self) -> None:
+        device = self._device
+        self._born += device.born
+        self._levels += device.levels
+        for tensor, freed in device.idled:
+            if (use := tensor.last_use) and self._is_followed(tensor, use[0]):
+                self._idled += (self._site(tensor), use[0], freed, tensor.size)
+        if len(self._born) >= max(BIRTHS_AT_ONCE, len(self._live.tensors)):
+            self._catch_up()
 
-    def used(self, tensor: Tensor, t: int) -> None:
-        live = self._live
-        use = self._uses.get(tensor.serial)
-        if use is None:
-            if tensor.size * _NEGLIGIBLE <= self._device.peak_bytes or _is_state(tensor):
-                return
-            use = self._uses[tensor.serial] = _Use(tensor, self._sets_of(tensor), live.step)
-        if use.serial != live.serial:
-            use.serial = live.serial
-            for suspects in use.sets:
-                suspects.what_if.used(tensor, use.serial)
-        use.t, use.step = t, live.step
+    def _is_followed(self, tensor: Tensor, used: int) -> bool:
+        """The history has no cut at an earlier use of what was thought to be state then."""
+        return _is_passing(tensor) and (used >= self._serial or tensor.serial in self._waiting)
 
-    def _sets_of(self, tensor: Tensor) -> tuple[_Suspects, ...]:
+    def _site(self, tensor: Tensor) -> int:
+        if site := self._by_stack.get((tensor.account, tensor.event.stack)):
+            return site
         key = tensor.account, self._live.stacks.line(tensor.event.stack)
-        if key not in self._sites and len(self._sites) < MAX_SITES:
-            self._sites[key] = self._suspects((tensor.account.scope, key[1]))
-        return (self._all, self._sites[key]) if key in self._sites else (self._all,)
+        if len(self._sites) < MAX_SETS - 1:
+            self._sites.setdefault(key, len(self._sites) + 1)
+        if len(self._by_stack) >= MAX_SETS:
+            self._by_stack.clear()
+        site = self._by_stack[tensor.account, tensor.event.stack] = self._sites.get(key, _ALL)
+        return site
 
-    def freed(self, tensor: Tensor) -> None:
-        use = self._uses.pop(tensor.serial, None)
-        if use is None:
-            return
-        serial = self._live.serial
-        idle = use.serial < serial and use.is_passing()
-        for suspects in use.sets:
-            suspects.what_if.freed(tensor, serial, could_have_gone=idle)
-            suspects.was_idle |= idle
-        if idle and use.serial < self._device.peak_serial:
-            self._freed_after_peak.append(use)
-
-    def interrupted(self) -> None:
-        """A request has failed, so what is live may have had further uses ahead of it."""
-        for use in self._uses.values():
-            for suspects in use.sets:
-                suspects.what_if.freed(use.tensor, self._live.serial, could_have_gone=False)
-        self._uses.clear()
+    def _catch_up(self) -> None:
+        device, live = self._device, self._live
+        self._waiting = {
+            tensor.serial: _Suspect(tensor, self._site(tensor), *use)
+            for tensor in live.owners()
+            if (use := tensor.last_use)
+            and tensor.account.device is device
+            and self._is_followed(tensor, use[0])
+        }
+        self._serial = live.serial
+        sites, used, freed, sizes = _also_in_all(self._idled, 4)
+        self._were_idle.update(self._idled[::4])
+        cuts = [value for each in self._waiting.values() for value in (each.site, each.serial)]
+        self._what_ifs.extend(
+            self._born,
+            int_array(self._levels),
+            len(self._sites) + 1,
+            Idle(keys(sites, used), keys(sites, freed), sizes),
+            keys(*_also_in_all(cuts, 2)),
+        )
+        self._born, self._levels, self._idled = [], [], []
 
     def savings(self, *, run_is_over: bool) -> Iterator[Saving]:
         """One for each set that had idle tensors at the peak."""
-
-        def could_go(tensor: Tensor) -> bool:
-            use = self._uses[tensor.serial]
-            return use.is_passing() and (run_is_over or use.sets[-1].was_idle)
-
-        idle = list(self._freed_after_peak)
-        if run_is_over:
-            before = self._device.peak_serial
-            idle += (use for use in self._uses.values() if use.serial < before and use.is_passing())
-        by_set: dict[_Suspects, list[tuple[Tensor, int]]] = {}
-        for use in idle:
+        device, peak_tensor = self._device, self._device.peak_tensor
+        if peak_tensor is None:
+            return
+        idle = [
+            _Suspect(tensor, self._site(tensor), *tensor.last_use)
+            for tensor in device.freed_since_peak
+            if tensor.last_use and _is_passing(tensor)
+        ]
+        self._catch_up()
+        waiting = list(self._waiting.values())
+        by_set: dict[int, list[tuple[Tensor, int]]] = defaultdict(list)
+        for each in [*idle, *reversed(waiting)] if run_is_over else idle:
             # An optimizer is done with one gradient before the next, and that is no fault.
-            if use.tensor.category != "gradient" or use.step != self._peak_tensor.step:
-                for suspects in use.sets:
-                    by_set.setdefault(suspects, []).append((use.tensor, use.t))
-        for suspects, tensors in by_set.items():
-            peak, at = suspects.what_if.peak(could_go)
-            without_them = self._device.peak_bytes - sum(tensor.size for tensor, _ in tensors)
+            is_stepping = each.tensor.category == "gradient" and each.step == peak_tensor.step
+            if each.serial < device.peak_serial and not is_stepping:
+                for number in dict.fromkeys((_ALL, each.site)):
+                    by_set[number].append((each.tensor, each.t))
+        could_go = [
+            value
+            for each in waiting
+            if run_is_over or each.site in self._were_idle
+            for value in (each.site, each.serial, each.tensor.size)
+        ]
+        peaks = self._what_ifs.peaks(*_also_in_all(could_go, 3))
+        sites = [None, *((account.scope, line) for account, line in self._sites)]
+        for number, tensors in by_set.items():
+            peak, at = peaks[number]
+            without_them = device.peak_bytes - sum(tensor.size for tensor, _ in tensors)
             if peak <= without_them:
-                peak, at = without_them, self._peak_tensor
-            yield Saving(suspects.site, tensors, peak, at)
+                peak, at = without_them, peak_tensor
+            yield Saving(sites[number], tensors, peak, at)
+
+
+def _also_in_all(rows: list[int], width: int) -> Ints:
+    """The columns of rows that begin with a site, and of a copy of each for the set of all."""
+    table = int_array(rows).reshape(-1, width)
+    both = np.concatenate((table, table[table[:, 0] != _ALL]))
+    both[: len(table), 0] = _ALL
+    return both.T
+
+
+class UseBooks(Handler):
+    def __init__(self, live: LiveState) -> None:
+        self._live = live
+        self.devices: dict[DeviceState, DeviceUses] = {}
+        live.batch_listeners.append(self._take_batch)
+
+    def _take_batch(self, device: DeviceState) -> None:
+        if device.born and device not in self.devices:
+            self.devices[device] = DeviceUses(self._live, device)
+        if device in self.devices:
+            self.devices[device].take_batch()
+
+    def on_oom(self, event: OutOfMemory) -> None:
+        """A request has failed, so what is live may have had further uses ahead of it."""
+        if self._live.saw_use:
+            for tensor in self._live.owners():
+                tensor.last_use = None

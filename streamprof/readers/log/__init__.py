@@ -9,26 +9,27 @@ import msgspec
 import numpy as np
 
 from streamprof.base.errors import InputError
-from streamprof.events import EVENT_TYPES, Anomaly, Event, SessionEnd, TensorProduce
+from streamprof.events import EVENT_TYPES, Anomaly, Event, SessionEnd
 from streamprof.events.base import NO_TIME, TimedEvent
-from streamprof.events.tensors import PlainProduce
+from streamprof.events.quick import PlainProduce, UnreadOperator
 from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.log.repair import MAX_NESTING, repair_line, too_deep, unreadable_line
 
 MAX_LINE_BYTES = 16 * 1024 * 1024
 _SHORT_LINE_BYTES = 4096
+_LONGEST_PAUSE = 64
 
 # These are rare, and need a look: at the version, or at values of any type and depth.
 _CHECKED_KINDS = ("header", "session_start", "device")
 
 
-def _decoder(produce: type) -> msgspec.json.Decoder[Any]:
-    kinds = {**EVENT_TYPES, "produce": produce}
+def _decoder(**quick: type) -> msgspec.json.Decoder[Any]:
+    kinds = {**EVENT_TYPES, **quick}
     strict = tuple(kind for name, kind in kinds.items() if name not in _CHECKED_KINDS)
     return msgspec.json.Decoder(Union[strict])  # noqa: UP007
 
 
-_STRICT, _PLAIN = _decoder(TensorProduce), _decoder(PlainProduce)
+_STRICT, _QUICK = _decoder(), _decoder(produce=PlainProduce, operator=UnreadOperator)
 _STRICT_FAILURES = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _KIND = re.compile(rb'"ev"\s*:\s*"')
 _FIRST_LINE = re.compile(rb'\s*\{[^\n]{0,4096}?"ev"\s*:\s*"')
@@ -46,7 +47,8 @@ class LogDecoder:
     """Takes bytes as they come, and gives the events of the lines that are whole."""
 
     def __init__(self, detail: bool = False) -> None:
-        self._decoders = [_STRICT] if detail else [_PLAIN, _STRICT]
+        self._detail = detail
+        self._misses = self._pause = 0  # blocks: in a row too odd for `_QUICK`; until its next try
         self._partial = bytearray()
         self._skipping = False  # the rest of an overlong line of program output
         self._lines = 0
@@ -114,12 +116,7 @@ class LogDecoder:
 
     def _decode(self, lines: bytearray) -> list[Event]:
         count = int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))
-        events: list[Event] = []
-        for position, decoder in enumerate(self._decoders):
-            with suppress(*_STRICT_FAILURES):
-                events = decoder.decode_lines(lines)
-                self._decoders = self._decoders[position:]  # a log that needed more will again
-                break
+        events = self._decode_at_once(lines)
         if len(events) == count:
             self._lines += count
         else:
@@ -128,6 +125,21 @@ class LogDecoder:
                 self._decode_line(line, events)
                 self._lines += 1
         self._latest = _latest_time(events, self._latest)
+        return events
+
+    def _decode_at_once(self, lines: bytearray) -> list[Event]:
+        """Empty if a line needs a closer look."""
+        events: list[Event] = []
+        if self._pause:
+            self._pause -= 1
+        elif not self._detail:
+            try:
+                events, self._misses = _QUICK.decode_lines(lines), 0
+                return events
+            except _STRICT_FAILURES:
+                self._pause, self._misses = min(self._misses**2, _LONGEST_PAUSE), self._misses + 1
+        with suppress(*_STRICT_FAILURES):
+            events = _STRICT.decode_lines(lines)
         return events
 
     def _decode_line(self, line: bytes, events: list[Event]) -> None:

@@ -1,0 +1,62 @@
+"""Forms of the commonest log lines that are quicker to decode, and smaller.
+
+Each accepts only lines that its full event accepts too, so repairs are the same with either.
+Handlers never get them.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from streamprof.events.base import Size, TimedEvent
+from streamprof.events.tensors import Shape, TensorProduce
+
+MAX_NAME = 1024  # characters; the ledger cuts longer texts of a tensor in the middle
+
+_Short = Annotated[str, Meta(max_length=MAX_NAME)]
+# Decoding these makes no new string, which is an eighth of a live tensor's memory.
+_Device = Literal[
+    "cpu", "cuda", "cuda:0", "cuda:1", "cuda:2", "cuda:3", "cuda:4", "cuda:5", "cuda:6", "cuda:7"
+]
+_Dtype = Literal[
+    "bfloat16", "float16", "float32", "float64", "bool", "uint8", "int8", "int32", "int64"
+]
+
+
+class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True, kw_only=True):
+    """A `TensorProduce` that owns its memory and says where that lies. It reads like one."""
+
+    id: int
+    size: Size
+    addr: Size
+    device: _Device = "cpu"
+    name: _Short | None = None
+    tid: int = 0
+    dtype: _Dtype | None = None
+    shape: Shape | None = None
+    category: _Short | None = None
+    stack: int | None = None
+    op: _Short | None = None
+    stream: int | None = None
+
+    strides = base = scope = unpadded = only = block = None
+    preexisting = False
+
+    def in_full(self) -> TensorProduce:
+        # Keywords would take three times as long.
+        return TensorProduce(
+            self.t, self.id, self.size, self.addr, self.device, self.name, self.tid, self.dtype,
+            self.shape, None, None, self.category, None, self.stack, self.op, self.stream,
+        )  # fmt: skip
+
+
+class UnreadOperator(TimedEvent, tag="operator", forbid_unknown_fields=True):
+    """An `Operator` that nobody listens to. Lists are decoded in half the time of tuples."""
+
+    name: str
+    tid: int = 0
+    host_ns: Size | None = None
+    self_host_ns: Size | None = None
+    input_shapes: list[list[int]] | None = None
+    output_shapes: list[list[int]] | None = None
+    input_dtypes: list[str | None] | None = None
