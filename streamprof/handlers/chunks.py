@@ -18,6 +18,10 @@ from streamprof.snapshot.history import Chunk
 _LIVE_AT_ONCE = 16384
 _MEGENGINE_ONLY = re.compile(r"Byte|Quantized\w+|U?[Ii]ntB\d")
 
+_Layout = tuple[tuple[int, ...] | None, tuple[int, ...] | None, str | None]
+# What a chunk is made from. Most are dropped again, and this is much quicker to make.
+Facts = tuple[int, str, str, list[int], _Layout, str | None, int | None, tuple[bool, bool, bool]]
+
 
 class Placed(NamedTuple):
     """Tensors with their chunks. The addresses are real or, if `packed`, of our choosing."""
@@ -27,25 +31,41 @@ class Placed(NamedTuple):
     packed: bool
     live: bool = False
 
-    def chunk(self, row: int) -> Chunk:
+    def facts(self, row: int) -> Facts:
         tensor = self.tensors[row]
         event = tensor.event
-        address, size, start, end = self.boxes[4 * row : 4 * row + 4]
-        return Chunk(
-            id=event.id,
-            name=tensor.name,
-            scope=tensor.scope,
-            addr=address,
-            size=size,
-            start=start,
-            end=end,
-            layout=layout_text(event.shape, event.strides, event.dtype),
-            category=tensor.category,
-            stack=event.stack,
-            live=self.live,
-            view=tensor.owner is not None,
-            packed=self.packed,
+        return (
+            event.id,
+            tensor.name,
+            tensor.scope,
+            self.boxes[4 * row : 4 * row + 4],
+            (event.shape, event.strides, event.dtype),
+            tensor.category if tensor.category_code else None,
+            event.stack,
+            (self.live, tensor.owner is not None, self.packed),
         )
+
+    def chunk(self, row: int) -> Chunk:
+        return chunk_of(self.facts(row))
+
+
+def chunk_of(facts: Facts) -> Chunk:
+    id, name, scope, (address, size, start, end), layout, category, stack, flags = facts
+    return Chunk(
+        id=id,
+        name=name,
+        scope=scope,
+        addr=address,
+        size=size,
+        start=start,
+        end=end,
+        layout=layout_text(*layout),
+        category=category,
+        stack=stack,
+        live=flags[0],
+        view=flags[1],
+        packed=flags[2],
+    )
 
 
 @lru_cache(maxsize=1024)

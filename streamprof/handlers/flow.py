@@ -1,12 +1,12 @@
 """The memory flow: the chunks of greatest area exactly, and the others as a density."""
 
 import copy
+import marshal
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from streamprof.handlers.chunks import ChunkFeed, Placed
+from streamprof.handlers.chunks import ChunkFeed, Placed, chunk_of
 from streamprof.handlers.curve import int_array, joined
 from streamprof.handlers.density import Boxes, DensityGrid
 from streamprof.ledger.handler import Handler
@@ -16,9 +16,6 @@ from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk, Flow
 
 EXACT_CHUNKS = 2000  # in one snapshot, over all devices
-
-_ENCODER = msgspec.json.Encoder()
-_DECODER = msgspec.json.Decoder(Chunk)
 
 
 def _area(boxes: Boxes) -> NDArray[np.float64]:
@@ -57,9 +54,9 @@ class _Lane:
             large[rows[EXACT_CHUNKS:]] = False
             rows = rows[:EXACT_CHUNKS]
         if len(rows):
-            self.encoded += [_ENCODER.encode(placed.chunk(row)) for row in rows.tolist()]
+            self.encoded += [marshal.dumps(placed.facts(row), 2) for row in rows.tolist()]
             self._boxes.append(boxes.where(rows))
-            boxes = boxes.where(~large)
+            boxes = boxes._replace(size=np.where(large, 0, size))  # the grid passes over those
         self.grid.add(boxes)
         if len(self.encoded) > EXACT_CHUNKS * 1.3 or len(self._boxes) > 256:
             self._keep(EXACT_CHUNKS)
@@ -76,7 +73,7 @@ class _Lane:
     def chunks(self, count: int) -> list[Chunk]:
         if self.encoded:
             self._keep(count)
-        return list(map(_DECODER.decode, self.encoded))
+        return [chunk_of(marshal.loads(each)) for each in self.encoded]
 
 
 class FlowHandler(Handler):

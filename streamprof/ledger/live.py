@@ -348,7 +348,9 @@ class LiveState(Handler):
             event.size is not None
             and event.addr is not None
             and event.addr < ADDRESS_LIMIT
-            and event.strides is event.base is event.only is None
+            and event.strides is None
+            and event.base is None
+            and event.only is None
         ):
             return True
         address, size = extent_of(event, self.anomalies)

@@ -65,11 +65,10 @@ class WhatIfs:
         kept = _first_highest(self._levels, stretches)
         self._keys, self._levels = self._keys[kept], self._levels[kept]
 
-        cited = np.unique(np.append(self._keys & _SERIAL, self._peak_serial))
+        cited = list({*(self._keys & _SERIAL).tolist(), self._peak_serial})
         rows, older = serials.searchsorted(cited).tolist(), self._tensors
         self._tensors = {
-            serial: older.get(serial) or born[row]
-            for serial, row in zip(cited.tolist(), rows, strict=True)
+            serial: older.get(serial) or born[row] for serial, row in zip(cited, rows, strict=True)
         }
 
     def _add(self, moments: Ints, levels: Ints) -> None:
