@@ -229,7 +229,7 @@ def test_repairs_and_unreadable_files_are_reported_and_the_rest_is_exported(tmp_
     logs, out = tmp_path / "logs", tmp_path / "board"
     write_training(logs / "good.jsonl", [MIB])
     (logs / "cut.jsonl").write_bytes(log_bytes(training([MIB, MIB]))[:-9])
-    (logs / "junk").write_bytes(b"\x01\x02 nothing")
+    (logs / "junk.jsonl").write_bytes(b"\x01\x02 nothing")
     result = export(logs, out)
     assert result["sessions"] == ["cut", "good"]
     assert result["anomalies"] == {"cut_line": 1, "unreadable_file": 1}
