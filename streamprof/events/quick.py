@@ -23,7 +23,7 @@ _Dtype = Literal[
 ]
 
 
-class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True, kw_only=True):
+class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True):
     """A `TensorProduce` that owns its memory and says where that lies. It reads like one."""
 
     id: int

@@ -45,31 +45,6 @@ class TensorProduce(TimedEvent, tag="produce"):
     block: Size | None = None  # the allocator's whole block, where `size` is the request
 
 
-# Decoding these makes no new string, which is an eighth of a live tensor's memory.
-_CommonDevice = Literal[
-    "cpu", "cuda", "cuda:0", "cuda:1", "cuda:2", "cuda:3", "cuda:4", "cuda:5", "cuda:6", "cuda:7"
-]
-_CommonDtype = Literal[
-    "bfloat16", "float16", "float32", "float64", "bool", "uint8", "int8", "int32", "int64"
-]
-
-
-class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True, kw_only=True):
-    """The commonest `TensorProduce`, which is quicker to decode and to book. It reads like one."""
-
-    id: int
-    tid: int = 0
-    device: _CommonDevice = "cpu"
-    addr: Size
-    size: Size
-    dtype: _CommonDtype | None = None
-    shape: Shape | None = None
-    name: str | None = None
-
-    strides = base = category = scope = stack = op = stream = unpadded = only = block = None
-    preexisting = False
-
-
 class TensorRelease(TimedEvent, tag="release"):
     """The tensor no longer holds memory."""
 

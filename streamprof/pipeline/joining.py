@@ -16,7 +16,7 @@ from streamprof.events import (
     TensorRelease,
 )
 from streamprof.events.base import NO_TIME
-from streamprof.events.tensors import PlainProduce
+from streamprof.events.quick import PlainProduce
 from streamprof.pipeline.rotation import OPENING_EVENTS, Outline, outline_of
 from streamprof.readers import Batches
 
