@@ -35,6 +35,8 @@ _PLUMBING = re.compile(
 _STANDARD_MODULES = sys.stdlib_module_names - {"code", "profile", "trace"}  # users' names too
 _WINDOWS_LIBRARY = re.compile(r"^[A-Za-z]:/.*/[Ll]ib/([^/.]+)")
 
+_TRAINING_LOOP = re.compile(r"trainer[^/]*\.py$|/trainer/|/loops/|ignite/engine/|/learner\.py$")
+
 _AUTOGRAD_NODE = re.compile(
     r"torch::autograd::(?:generated::|CppNode<(?:\w+::)*)?(\w+)>?::apply\b"
     r"|(?:autograd::engine::evaluate_function: )(?:\w+::)*(\w+)"
@@ -91,6 +93,37 @@ def blamed_frame(frames: Sequence[Frame]) -> Frame | None:
     operators = (frame for frame in reversed(frames) if _OPERATOR.match(frame.name))
     callers = (frame for frame in frames if not _ALLOCATOR.search(frame.name))
     return next(operators, None) or next(callers, frames[0] if frames else None)
+
+
+def library_frames(frames: Sequence[Frame], blamed: Frame) -> list[Frame]:
+    """Those that the blamed line called, innermost first, each with its path in its package."""
+    inner = frames[: frames.index(blamed)]
+    return [
+        Frame(frame.name, _in_package(frame.file), frame.line)
+        for frame in inner
+        if origin(frame) == "library"
+    ]
+
+
+def _in_package(file: str) -> str:
+    path = file.replace("\\", "/")
+    installed = _INSTALLED.search(f"/{path}")
+    return installed[1] if installed else path
+
+
+def source_line(frames: Sequence[Frame]) -> str:
+    """The place to blame, in words.
+
+    A line that starts a library's training loop would be blamed for everything, so there the
+    library's innermost line comes first.
+    """
+    blamed = blamed_frame(frames)
+    if blamed is None:
+        return ""
+    inner = library_frames(frames, blamed)
+    if any(_TRAINING_LOOP.search(frame.file) for frame in inner):
+        return f"{describe(inner[0])} via {describe(blamed)}"
+    return describe(blamed)
 
 
 def describe(frame: Frame) -> str:

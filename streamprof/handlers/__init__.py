@@ -3,6 +3,7 @@
 # Those that fill a snapshot's figures, in the order in which they report.
 FIGURES = (
     "streamprof.handlers.peak:PeakHandler",
+    "streamprof.handlers.phases:PhasesHandler",
     "streamprof.handlers.timeline:TimelineHandler",
     "streamprof.handlers.flow:FlowHandler",
     "streamprof.handlers.steps:StepsHandler",

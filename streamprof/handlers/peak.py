@@ -4,6 +4,7 @@ import heapq
 from operator import attrgetter
 
 from streamprof.handlers.attribution import attribute
+from streamprof.handlers.wrapper_line import split_largest_line
 from streamprof.ledger.handler import Handler, Settings
 from streamprof.ledger.index import LiveIndex
 from streamprof.ledger.live import LiveState
@@ -27,7 +28,9 @@ class PeakHandler(Handler):
                 result.peak = Peak(t=snapshot.start)
                 continue
             peak = Peak(t=last.event.t, scope=last.scope, step=last.step)
-            result.peak = attribute(peak, self._index.at_peak(device), self._live.stacks, self._top)
+            tensors = self._index.at_peak(device)
+            result.peak = attribute(peak, tensors, self._live.stacks, self._top)
+            peak.within_line = split_largest_line(peak, tensors, self._live.stacks)
             accounts = device.accounts.values()
             result.scopes = [
                 ScopePeak(account.scope, account.peak_bytes, account.live_bytes)

@@ -75,6 +75,7 @@ class LiveState(Handler):
         self.batch_listeners: list[Callable[[DeviceState], None]] = []
         self.survivor_listeners: list[SurvivorListener] = []
         self.watchers: list[Watcher] = []
+        self.device_listeners: list[Callable[[DeviceState], None]] = []  # of each new one
         self.begin_slice: Callable[[int], int] = lambda now: INT64_MAX  # gives the slice's end
 
         self._slice_end = NO_TIME
@@ -90,6 +91,8 @@ class LiveState(Handler):
             if len(self.devices) >= MAX_DEVICES:
                 raise InputError(f"more than {MAX_DEVICES} devices; write one log for each process")
             self.devices[name] = DeviceState(name)
+            for listener in self.device_listeners:
+                listener(self.devices[name])
         return self.devices[name]
 
     def on_device(self, event: DeviceInfo) -> None:
@@ -168,6 +171,8 @@ class LiveState(Handler):
                     device.high_water = total
                     if total > device.peak_bytes:
                         device.set_peak(tensor)
+                if total > device.phase_high:
+                    device.phase_high, device.phase_tensor = total, tensor
                 if saw_use:
                     device.born.append(tensor)
                     device.levels.append(total)
@@ -190,6 +195,7 @@ class LiveState(Handler):
                     self._await_completion(freed)
                 if freed.shared and (freed := self._let_go(freed, now)) is None:
                     continue
+                freed.freed_after = self.serial
                 size, address, account = freed.size, freed.address, freed.account
                 account.live_bytes -= size
                 device = account.device

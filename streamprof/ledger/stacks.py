@@ -2,7 +2,7 @@
 
 from streamprof.base.text import OTHER, shorten
 from streamprof.events import Frame, Stack
-from streamprof.events.frames import blamed_frame, describe
+from streamprof.events.frames import blamed_frame, source_line
 from streamprof.ledger.handler import Handler
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.anomalies import Anomalies
@@ -63,8 +63,7 @@ class StackTable(Handler):
         if stack is None or stack not in self._stacks:
             return OTHER if self.frames(stack) else ""
         if stack not in self._lines:
-            blamed = blamed_frame(self._stacks[stack])
-            self._lines[stack] = describe(blamed) if blamed else ""
+            self._lines[stack] = source_line(self._stacks[stack])
         return self._lines[stack]
 
     def report(self, snapshot: Snapshot) -> None:

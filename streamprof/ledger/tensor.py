@@ -35,6 +35,7 @@ class Tensor(Struct, eq=False, gc=False):
     counted: bool = True  # it adds bytes, as views do not
     last_use: Use | None = None  # of it or of any of its views
     first_use_step: int | None = None
+    freed_after: int | None = None  # the serial of the latest tensor when its memory was freed
 
     @property
     def given_name(self) -> str:
@@ -120,6 +121,8 @@ class DeviceState:
         self.peak_serial = -1
         self.peak_tensor: Tensor | None = None  # the one whose birth made the peak
         self.freed_since_peak: list[Tensor] = []  # of those that were live at the peak
+        self.phase_high = INT64_MAX  # the record of the current phase, once the input has phases
+        self.phase_tensor: Tensor | None = None  # the one whose birth broke it
 
         self.views: dict[int, Tensor] = {}  # live chunks that add no bytes, by serial
         self.begin_batch()
@@ -136,6 +139,7 @@ class DeviceState:
     def drop_tensors(self) -> None:
         """Tensors point back here, and Python cannot collect a cycle that runs through them."""
         self.peak_tensor, self.freed_since_peak, self.views = None, [], {}
+        self.phase_tensor = None
         self.begin_batch()
 
     def count_category(self, code: int, size: int) -> None:

@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from streamprof.snapshot.allocator import FailedRequest, Reserved
 from streamprof.snapshot.history import Flow, StepRow, Timeline
-from streamprof.snapshot.holdings import Peak, ScopePeak, TensorInfo
+from streamprof.snapshot.holdings import Peak, PhasePeak, ScopePeak, TensorInfo
 from streamprof.snapshot.options import Option
 
 
@@ -26,3 +26,4 @@ class Device(Struct):
     timeline: Timeline = field(default_factory=Timeline)
     flow: Flow = field(default_factory=Flow)
     options: list[Option] = []  # the lowest peak first
+    phases: list[PhasePeak] = []  # empty if the input marks none

@@ -63,6 +63,19 @@ class Peak(Holdings):
     t: int = 0
     scope: str = ""
     step: int | None = None
+    phase: str = ""
+    within_line: dict[str, int] = {}  # the parts of the first row of `by_line`, if that holds most
+
+
+class PhasePeak(Struct):
+    """The most live bytes in one phase of any step. The phase "" is all that lies between."""
+
+    phase: str
+    bytes: int
+    t: int
+    step: int | None
+    scope: str
+    by_category: dict[str, int]
 
 
 class ScopePeak(Struct):

@@ -1,15 +1,21 @@
 """The short answer that `replay` prints."""
 
+import re
+from collections.abc import Container
+from itertools import islice
+
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, format_time, plural
 from streamprof.render.text.custom import custom_lines
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Reserved
-from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings
+from streamprof.snapshot.holdings import ATTRIBUTIONS, Peak
+from streamprof.snapshot.scope_tree import REST, scope_rows, without_operators
 
 INCOMPLETE = "INCOMPLETE: part of the input was lost, so the figures may be too low."
 HOLDERS = 5
-_LABEL_WIDTH = 84
+_LABEL_WIDTH = 96
+_FOLDERS = re.compile(r"[^ ]*[/\\](?=[^ /\\]+:\d+ \()")
 
 
 def devices_by_peak(snapshot: Snapshot) -> list[tuple[str, Device]]:
@@ -36,21 +42,61 @@ def overview(snapshot: Snapshot) -> str:
 def place(snapshot: Snapshot, t: int, step: int | None, scope: str, width: int = 200) -> str:
     """When and where something happened."""
     words = f"at {snapshot.moment(t)}" + ("" if step is None else f", step {step}")
+    scope = without_operators(scope)
     return words + (f", in {shorten(scope, width)}" if scope else "")
 
 
-def holder_lines(held: Holdings, rows: int = HOLDERS) -> list[str]:
+def _share_line(size: int, whole: int, label: str, depth: int = 0) -> str:
+    share = size / whole if whole else 0
+    indent = "  " * depth
+    label = shorten(label, max(_LABEL_WIDTH - len(indent), 20))
+    return f"  {format_size(size):>10} {share:4.0%}  {indent}{label}"
+
+
+def _largest_rows(table: dict[str, int], rows: int) -> list[tuple[str, int]]:
+    """With the remainder, so that they add up."""
+    sizes = list(table.values())
+    if len(sizes) <= rows + 1:
+        return list(table.items())
+    return [*islice(table.items(), rows), (REST, sum(sizes[rows:]))]
+
+
+def holder_lines(
+    peak: Peak, rows: int = HOLDERS, fields: Container[str] | None = None
+) -> list[str]:
     """The top holders, in each attribution that says something."""
     lines = []
     for field, title, unnamed in ATTRIBUTIONS:
-        table: dict[str, int] = getattr(held, field)
+        table: dict[str, int] = getattr(peak, field)
         if not any(table) or (title == "category" and set(table) <= {"", "preexisting"}):
             continue
+        if fields is not None and field not in fields:
+            continue
         lines.append(f"  held by {title}:")
-        for key, size in list(table.items())[:rows]:
-            share = size / held.bytes if held.bytes else 0
-            label = shorten(key, _LABEL_WIDTH) or unnamed
-            lines.append(f"  {format_size(size):>10} {share:4.0%}  {label}")
+        if field == "by_scope":
+            tree = scope_rows(table, 2 * rows)
+            lines += [_share_line(row.bytes, peak.bytes, row.label, row.depth) for row in tree]
+            continue
+        for position, (key, size) in enumerate(_largest_rows(table, rows)):
+            lines.append(_share_line(size, peak.bytes, _short_paths(key) or unnamed))
+            if field == "by_line" and not position:
+                parts = _largest_rows(peak.within_line, rows)
+                lines += [_share_line(n, peak.bytes, _short_paths(part), 1) for part, n in parts]
+    return lines
+
+
+def _short_paths(line: str) -> str:
+    """Folders go before a line's middle would, where its other file is named."""
+    return _FOLDERS.sub("", line) if len(line) > _LABEL_WIDTH else line
+
+
+def phase_lines(device: Device) -> list[str]:
+    """The time between phases is shown only if it sets the peak."""
+    rows = [each for each in device.phases if each.phase or not device.peak.phase]
+    lines = ["  peak of each phase:"] if rows else []
+    for each in rows:
+        mark = ", which sets the peak" if each.phase == device.peak.phase else ""
+        lines.append(f"  {format_size(each.bytes):>10}       {each.phase or 'between them'}{mark}")
     return lines
 
 
@@ -83,7 +129,7 @@ def _device_lines(snapshot: Snapshot, name: str, device: Device, rows: int) -> l
     if peak.preexisting_bytes:
         lines.append(f"  {format_size(peak.preexisting_bytes)} of it is older than the recording")
     if rows:
-        lines += holder_lines(peak, rows)
+        lines += phase_lines(device) + holder_lines(peak, rows)
     lines.append(
         f"  at the end: {format_size(device.live_bytes)} in {plural(device.live_count, 'tensor')}"
     )
