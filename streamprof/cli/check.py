@@ -15,7 +15,6 @@ from streamprof.compare.budget import (
     why_unfit,
 )
 from streamprof.compare.diff import unlike_measures
-from streamprof.findings.leaks.handler import LEAK_TOPIC
 from streamprof.readers.io.source import ReadOptions
 from streamprof.render.text.terminal import say
 from streamprof.snapshot import Snapshot
@@ -107,7 +106,7 @@ def _passed(run: Snapshot, budget: Budget) -> str:
 
 
 def _cautions(run: Snapshot, budget: Budget) -> list[str]:
-    cautions = [line for line in run.unchecked if budget.no_leaks and line.startswith(LEAK_TOPIC)]
+    cautions = [str(c) for c in run.checks if budget.no_leaks and c.kind == "leak" and c.gap]
     cautions += (
         f"{plural(result.oom_count, 'request')} failed on {name}, and the peak leaves that out"
         for name, result in run.devices.items()

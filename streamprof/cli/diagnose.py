@@ -1,5 +1,4 @@
 from streamprof.cli import common
-from streamprof.findings.diagnosis import with_capacity
 from streamprof.pipeline.questions import new_collector
 from streamprof.readers.io.source import ReadOptions
 from streamprof.render.text.findings import diagnosis_lines
@@ -19,16 +18,15 @@ def command(
     options = ReadOptions(module=module, memory_space=memory_space)
     collector = new_collector(capacity=capacity)
     snapshot = common.load(file, collector, options, until=until, accept_saved=until is None)
-    if capacity and not collector.live.clock.started:  # a saved snapshot
-        with_capacity(snapshot, capacity)
     if as_json:
         common.print_json(
             {
                 "findings": snapshot.findings,
                 "unchecked": snapshot.unchecked,
+                "checks": snapshot.checks,
                 **common.repairs(snapshot),
             }
         )
     else:
-        say(*diagnosis_lines(snapshot, capacity))
+        say(*diagnosis_lines(snapshot))
     common.warn_of_repairs(snapshot, strict)

@@ -2,9 +2,11 @@
 
 # They read what the handlers of figures have reported.
 FINDINGS = (
-    "streamprof.findings.oom:OomHandler",
+    "streamprof.findings.oom.verdict:FailedRequests",
     "streamprof.findings.leaks.handler:LeakHandler",
+    "streamprof.findings.leaks.forecast:Forecast",
     "streamprof.findings.held.handler:HeldHandler",
-    "streamprof.findings.waste:WasteHandler",
-    "streamprof.findings.diagnosis:Ranking",
+    "streamprof.findings.padding:PaddingHandler",
+    "streamprof.findings.cached:UnusedCache",
+    "streamprof.findings.diagnosis:Conclusion",
 )

@@ -1,20 +1,56 @@
-"""The order of findings, and those that a saved snapshot can have anew."""
+"""What all findings share: their order, the making of their words, and a second opinion."""
 
-from streamprof.findings.leaks.forecast import forecast
-from streamprof.findings.oom import OOM_TOPIC, OomHandler
-from streamprof.ledger.handler import Handler, Settings
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import ClassVar, NamedTuple
+
+from streamprof.findings import FINDINGS
+from streamprof.ledger.handler import Handler
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.findings import Finding
 
 
-class Ranking(Handler):
+class Words(NamedTuple):
+    title: str
+    evidence: list[str]
+    advice: str
+
+
+Wording = Callable[[Finding, Snapshot], Words]
+_WORDINGS: dict[str, Wording] = {}
+
+
+def wording(kind: str) -> Callable[[Wording], Wording]:
+    """Marks the function that puts findings of that kind into words."""
+    return lambda function: _WORDINGS.setdefault(kind, function)
+
+
+class Rule(Handler):
+    """Reads nothing but the snapshot, so it can judge a saved one anew for another capacity."""
+
+    kinds: ClassVar[tuple[str, ...]] = ()  # of the findings and checks that it makes
+
+
+class Conclusion(Rule):
+    """Comes last, when the data is final."""
+
     def report(self, snapshot: Snapshot) -> None:
         snapshot.findings.sort(key=lambda finding: -finding.bytes)
+        snapshot.checks.sort(key=lambda check: check.topic)
+        for finding in snapshot.findings:
+            # One without a moment was saved by a release that kept only the words.
+            if finding.t is not None and finding.kind in _WORDINGS:
+                words = _WORDINGS[finding.kind](finding, snapshot)
+                finding.title, finding.evidence, finding.advice = words
+        snapshot.unchecked = [str(check) for check in snapshot.checks if check.gap]
 
 
 def with_capacity(snapshot: Snapshot, capacity: int) -> None:
     """Redoes the verdicts and forecasts of a saved snapshot for a device of that size."""
-    snapshot.findings = [finding for finding in snapshot.findings if finding.kind != "oom"]
-    snapshot.unchecked = [line for line in snapshot.unchecked if not line.startswith(OOM_TOPIC)]
-    OomHandler(Settings(capacity=capacity)).report(snapshot)
-    forecast(snapshot, capacity)
-    Ranking().report(snapshot)
+    snapshot.given_capacity = capacity
+    rules = [each for each in map(resolve_name, FINDINGS) if issubclass(each, Rule)]
+    redone = {kind for rule in rules for kind in rule.kinds}
+    snapshot.findings = [finding for finding in snapshot.findings if finding.kind not in redone]
+    snapshot.checks = [check for check in snapshot.checks if check.kind not in redone]
+    for rule in rules:
+        rule().report(snapshot)

@@ -4,14 +4,11 @@ from operator import itemgetter
 
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size
-from streamprof.ledger.stacks import StackTable
-from streamprof.ledger.tensor import Tensor
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings, TensorInfo
 
 _WIDTH = 120
 _HOLDER_WIDTH = 64
-_CALLERS = 3
 
 
 def site_name(scope: str, line: str) -> str:
@@ -21,20 +18,15 @@ def site_name(scope: str, line: str) -> str:
     return line or scope or "code outside any scope"
 
 
-def about_tensor(tensor: Tensor | TensorInfo) -> str:
+def about_tensor(info: TensorInfo) -> str:
     """Such as `logits (float32[8, 512], 16.0 KiB)`."""
-    info = tensor.info() if isinstance(tensor, Tensor) else tensor
     name = shorten(info.name or info.op or f"tensor {info.id}", _WIDTH)
     layout = "" if info.shape is None else f"{info.dtype or ''}{list(info.shape)}, "
     return f"{name} ({shorten(layout, _WIDTH)}{format_size(info.size)})"
 
 
-def callers(stacks: StackTable, tensor: Tensor) -> list[str]:
-    """The line that makes a tensor is often not the one that keeps it."""
-    frames = stacks.frames(tensor.event.stack)[1 : 1 + _CALLERS]
-    lines = [
-        shorten(f"{frame.file}:{frame.line} ({frame.name})", _HOLDER_WIDTH) for frame in frames
-    ]
+def called_from(callers: list[str]) -> list[str]:
+    lines = [shorten(line, _HOLDER_WIDTH) for line in callers]
     return [f"Called from {', from '.join(lines)}."] if lines else []
 
 

@@ -43,6 +43,7 @@ class AllocatorHandler(Handler):
         self._live = live
         self._index = index
         self._top = settings.top
+        self._capacity = settings.capacity
         self._reserved: dict[str, ReservedMemory] = {}
         self._failure_counts: Counter[str] = Counter()
         self._first_failures: dict[str, list[FailedRequest]] = defaultdict(list)
@@ -121,6 +122,7 @@ class AllocatorHandler(Handler):
         return result
 
     def report(self, snapshot: Snapshot) -> None:
+        snapshot.given_capacity = self._capacity
         for name in self._reserved:
             snapshot.devices[name].reserved = self._summary(name, snapshot)
         for name, count in self._failure_counts.items():

@@ -10,8 +10,10 @@ from streamprof.base.files import dump_json
 from streamprof.base.units import format_moment
 from streamprof.base.version import GENERATOR, SNAPSHOT_VERSION
 from streamprof.events import Frame
+from streamprof.events.devices import is_accelerator
 from streamprof.snapshot.device import Device
-from streamprof.snapshot.findings import Finding
+from streamprof.snapshot.findings import Check, Finding
+from streamprof.snapshot.first_release import add_causes, checks_of
 
 __all__ = ["Device", "Session", "Snapshot", "decode_snapshot"]
 
@@ -49,11 +51,22 @@ class Snapshot(Struct):
     t: int = 0
     session: Session | None = None
     findings: list[Finding] = []
-    unchecked: list[str] = []  # findings that the input cannot support, and what to record
+    unchecked: list[str] = []  # the gaps of `checks`, in words
     devices: dict[str, Device] = {}
     stacks: dict[str, tuple[Frame, ...]] = {}  # those that the snapshot cites, by id
     custom: dict[str, Any] = {}
     sampled: bool = False  # only some steps were recorded in full
+    checks: list[Check] = []
+    given_capacity: int | None = None  # by the user
+
+    def capacity_of(self, device: str) -> int | None:
+        """The bytes that a device is held to: those that the user gave, or else its own.
+
+        Beside an accelerator that holds tensors, the given size is not meant for the host.
+        """
+        accelerators = (d for name, d in self.devices.items() if is_accelerator(name))
+        is_meant = is_accelerator(device) or not any(d.peak.bytes for d in accelerators)
+        return (self.given_capacity if is_meant else None) or self.devices[device].capacity
 
     def moment(self, t: int) -> str:
         """A time of this trace in words."""
@@ -84,8 +97,12 @@ def decode_snapshot(document: bytes, name: str) -> Snapshot:
                 f"{name} is a version {version} snapshot, but {GENERATOR} reads up to version "
                 f"{SNAPSHOT_VERSION}; upgrade streamprof"
             )
-        return msgspec.json.decode(document, type=Snapshot)
+        snapshot = msgspec.json.decode(document, type=Snapshot)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(
             f"{name} is a damaged snapshot ({error}); make it again with streamprof replay"
         ) from error
+    if not snapshot.checks:
+        snapshot.checks = checks_of(snapshot.unchecked)
+        add_causes(snapshot.findings)
+    return snapshot

@@ -5,6 +5,8 @@ from msgspec import Struct
 from streamprof.snapshot.history import Timeline
 from streamprof.snapshot.holdings import Holdings, TensorInfo
 
+SMALL_REQUEST = 2**20  # up to this size, PyTorch serves a request from its small pool
+
 
 class Pool(Struct):
     """Segments that serve the same requests. Fragmentation is 1 - largest free block / free."""
@@ -62,3 +64,15 @@ class FailedRequest(Struct):
     pools: list[Pool] = []
     pinning: list[TensorInfo] = []  # tensors that keep the emptiest segments from being given back
     pinned_free_bytes: list[int] = []  # for each of those, the free bytes in its segment
+    allocated_bytes: int | None = None  # by the allocator's own count
+    pool: str | None = None  # the private pool in which it was made
+    pool_inferred: bool = False
+
+    def can_use(self, pool: Pool) -> bool:
+        """A cached block serves only its own stream, pool and class of sizes."""
+        segment_type = "small" if (self.size or 0) <= SMALL_REQUEST else "large"
+        return (
+            pool.pool == self.pool
+            and pool.segment_type in (None, segment_type)
+            and self.stream in (None, pool.stream)
+        )

@@ -1,24 +1,110 @@
-"""What to change."""
+"""What to change, and what was looked for."""
+
+from typing import Literal
 
 from msgspec import Struct
 
+from streamprof.snapshot.holdings import TensorInfo
+from streamprof.snapshot.options import Option
+
+# The keys of `Finding.figures`, in words. Any other key stands for itself.
+FIGURE_LABELS = {
+    "request": "Request",
+    "live": "Live tensors",
+    "unseen": "Allocated, but not recorded",
+    "reserved": "Reserved",
+    "free_in_pool": "Free in the request's pool",
+    "largest_free_block": "Largest free block there",
+    "free_elsewhere": "Free in other pools and streams",
+    "pending": "Released, but still in use",
+    "device_free": "Free on the device",
+    "outside": "Taken outside the allocator",
+    "capacity": "Capacity",
+    "short": "Short, with every free byte",
+    "peak": "Peak",
+    "peak_after": "Peak after the change",
+    "step_peak": "Highest peak of a step",
+    "idle": "Idle at the peak",
+    "view": "What one view shows",
+}
+
+
+class Site(Struct, omit_defaults=True):
+    """A scope, with its counters folded, and the source line that allocates in it."""
+
+    scope: str
+    line: str
+    bytes: int = 0
+    bytes_per_step: int | None = None
+
+
+class Growth(Struct, omit_defaults=True):
+    """How a leak or a pile grew, at its chief site: `additions` times in `steps` steps.
+
+    The `pattern` is "even", "uneven", "replaced" (by ever larger tensors) or "reported" (by the
+    recorder, which saw steps that the log does not hold).
+    """
+
+    pattern: Literal["even", "uneven", "replaced", "reported"]
+    additions: int = 0
+    steps: int = 0
+    period: int | None = None  # the length of a step that was inferred
+    sites: int = 1  # that share the growth
+
+
+class Moment(Struct, omit_defaults=True):
+    """A time, and where the program was."""
+
+    t: int
+    step: int | None = None
+    scope: str = ""
+
 
 class Finding(Struct):
-    """One cause, with its evidence, the bytes at stake and one thing to try.
+    """One cause, and the bytes at stake. `title`, `evidence` and `advice` put the rest in words.
 
-    `kind` is "leak", "oom", "held_too_long", "padding" or "fragmentation".
+    Its tensors are those of `sites` that are live at `t`, or without sites all that are live then.
     """
 
     kind: str
     device: str
     bytes: int
-    title: str
-    evidence: list[str]
-    advice: str
+    title: str = ""
+    evidence: list[str] = []
+    advice: str = ""
     scope: str | None = None
     line: str | None = None
     bytes_per_step: int | None = None
     steps_to_oom: int | None = None
-    steps_inferred: bool = False  # the input has no step marks
+    steps_inferred: bool = False  # the input has no step marks there
     verdict: str | None = None  # why a request failed
-    peak_after: int | None = None  # the peak once tensors are freed after their last use
+    peak_after: int | None = None  # the peak once the advice is followed
+    keeper: str | None = None  # the path of references that holds the tensors
+    stored_at: str | None = None  # the line that adds to the keeper
+    options: list[Option] = []
+    t: int | None = None
+    sites: list[Site] = []  # the largest first
+    tensors: list[TensorInfo] = []  # a few of them, the most telling first
+    count: int | None = None  # of its tensors, where that is known
+    figures: dict[str, int] = {}  # bytes, in the order in which to show them
+    cause: str | None = None  # the variant of its kind, on which the advice depends
+    callers: list[str] = []  # of the line that made the first of `tensors`
+    growth: Growth | None = None
+    stored_in: str | None = None  # the function of `stored_at`
+    keeper_path: str | None = None  # from the keeper all the way to one tensor
+    failure: int | None = None  # its place in the device's `ooms`
+    stream: int | None = None
+    last_use: int | None = None  # of the first of `tensors`
+    next_peak: Moment | None = None  # where `peak_after` would come, if not at `t`
+
+
+class Check(Struct):
+    """One kind of finding that was looked for. Unless that went in full, `gap` says why not."""
+
+    kind: str
+    topic: str
+    outcome: Literal["full", "partial", "none"] = "full"
+    gap: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.topic}: {self.gap}"

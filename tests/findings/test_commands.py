@@ -5,10 +5,13 @@ import json
 import pytest
 
 from streamprof.compare.diff import diff_holdings
-from streamprof.events import Frame, SessionStart, Stack
+from streamprof.events import DeviceInfo, Frame, SessionStart, Stack
+from streamprof.findings.diagnosis import Conclusion
+from streamprof.pipeline.questions import figures, new_collector
 from streamprof.snapshot.holdings import Holdings
 from tests.findings.story import GIB, MIB, Story, loop
-from tests.support import cli, sample
+from tests.support import ROOT, cli, sample
+from tests.test_docs import blocks
 
 
 def run(tmp_path, name, attention, device="cuda:0", first_step=0):
@@ -230,3 +233,25 @@ def test_check_names_the_top_holder_of_a_snapshot_whose_scopes_are_in_any_order(
     result = cli("check", tmp_path / "saved.json", "--max-peak", 299)
     assert result.status == 3
     assert "the top holder is fc1, with 200 B" in result.out
+
+
+def test_the_manuals_example_of_a_finding_works():
+    code = next(b for b in blocks(ROOT / "docs/architecture.md", "python") if "@wording" in b)
+    exec(code, module := {})
+    story = Story()
+    story.new(GIB, name="logits")
+    collector = new_collector([*figures(), module["OneTensor"], Conclusion])
+    collector.feed(story.events)
+    (finding,) = collector.snapshot().findings
+    assert finding.title == "logits (1.00 GiB) is most of the peak on cuda:0"
+
+
+def test_a_given_capacity_counts_for_the_accelerators_and_not_for_the_host_beside_them():
+    story = Story()
+    story.new(MIB, device="cpu")
+    assert story.snapshot(capacity=GIB).capacity_of("cpu") == GIB
+    story.new(MIB)
+    story.events.append(DeviceInfo("cuda:0", capacity=8 * GIB))
+    assert story.snapshot().capacity_of("cuda:0") == 8 * GIB
+    snapshot = story.snapshot(capacity=GIB)
+    assert (snapshot.capacity_of("cuda:0"), snapshot.capacity_of("cpu")) == (GIB, None)

@@ -1,31 +1,29 @@
 """Tensors that are live at the peak, but past their last use."""
 
 from streamprof.base.units import format_size, plural
+from streamprof.findings.diagnosis import Words, wording
 from streamprof.findings.held.uses import Saving, UseBooks
-from streamprof.findings.words import about_tensor, callers, site_name, when
+from streamprof.findings.sites import callers, sites_of
+from streamprof.findings.words import about_tensor, called_from, site_name, when
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.stacks import StackTable
 from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
-from streamprof.snapshot.findings import Finding
+from streamprof.snapshot.findings import Check, Finding, Moment
 
 SITES_SHOWN = 3
 LEAST_SAVING = 0.04  # of the peak
 LEAST_JOINT_SAVING = 0.15
 
-_DELETE = (
-    "Drop the last reference right after the last use: del the variable, or pass the result on "
-    "without naming it."
-)
-_CLEAR_GRADIENTS = (
-    "Call optimizer.zero_grad() right after optimizer.step(), so that the next forward pass runs "
-    "without the old gradients."
-)
-_JOINTLY = (
-    "If no backward pass follows, run this code under torch.no_grad(), so that autograd saves "
-    "nothing; otherwise del the largest of them after their last use."
-)
+_ADVICE = {
+    "reference": "Drop the last reference right after the last use: del the variable, or pass the "
+    "result on without naming it.",
+    "gradients": "Call optimizer.zero_grad() right after optimizer.step(), so that the next "
+    "forward pass runs without the old gradients.",
+    "many_sites": "If no backward pass follows, run this code under torch.no_grad(), so that "
+    "autograd saves nothing; otherwise del the largest of them after their last use.",
+}
 
 
 class HeldHandler(Handler):
@@ -34,11 +32,14 @@ class HeldHandler(Handler):
         self._uses = uses
 
     def report(self, snapshot: Snapshot) -> None:
-        if not self._live.saw_use and snapshot.clock != "point":
-            snapshot.unchecked.append(
-                "Held too long: the input does not say when tensors are used. Record with "
-                "streamprof run, or write `use` events."
+        if self._live.saw_use:
+            snapshot.checks.append(Check("held_too_long", "Held too long"))
+        elif snapshot.clock != "point":
+            gap = (
+                "the input does not say when tensors are used. Record with streamprof run, or "
+                "write `use` events."
             )
+            snapshot.checks.append(Check("held_too_long", "Held too long", "none", gap))
         over = snapshot.session is not None and snapshot.session.status == "success"
         for device, uses in self._uses.devices.items():
             leaks = [f for f in snapshot.findings if f.kind == "leak" and f.device == device.name]
@@ -68,37 +69,54 @@ def _worth_showing(savings: list[Saving], peak: int) -> list[Saving]:
 def _finding(
     snapshot: Snapshot, device: DeviceState, saving: Saving, stacks: StackTable
 ) -> Finding:
-    peak, saved = device.peak_bytes, device.peak_bytes - saving.peak
-    idle = sum(tensor.size for tensor, _ in saving.idle)
-    gradients = sum(tensor.size for tensor, _ in saving.idle if tensor.category == "gradient")
+    saved, tensors = device.peak_bytes - saving.peak, [tensor for tensor, _ in saving.idle]
+    idle = sum(tensor.size for tensor in tensors)
+    gradients = sum(tensor.size for tensor in tensors if tensor.category == "gradient")
     largest, last_use = max(saving.idle, key=lambda pair: pair[0].size)
     scope, line = saving.site or (None, None)
-    source = f"from {site_name(*saving.site)}" if saving.site else "from several sites"
-    which = about_tensor(largest)
-    if len(saving.idle) > 1:
-        which = f"The largest of {plural(len(saving.idle), 'tensor')}, {which},"
-    evidence = [
-        f"{which} was last used at {snapshot.moment(last_use)}, and was still live at the peak, "
-        f"at {snapshot.moment(snapshot.devices[device.name].peak.t)}.",
-        *callers(stacks, largest),
-        f"Freed after the last use, {format_size(idle)} would be gone by then, and the peak would "
-        f"fall from {format_size(peak)} to {format_size(saving.peak)}.",
-    ]
-    if saved < idle:
-        at = saving.at
-        evidence.append(
-            f"The saving is less than their size, since another moment becomes the peak: "
-            f"{when(snapshot, at.event.t, at.step, at.scope)}."
-        )
+    at = saving.at
     return Finding(
         "held_too_long",
         device.name,
         saved,
-        f"{format_size(saved)} ({saved / peak:.0%}) of the peak on {device.name} is held past its "
-        f"last use, {source}",
-        evidence,
-        _CLEAR_GRADIENTS if 2 * gradients > idle else _DELETE if saving.site else _JOINTLY,
         scope=scope,
         line=line or None,
         peak_after=saving.peak,
+        t=snapshot.devices[device.name].peak.t,
+        sites=sites_of(tensors, stacks),
+        tensors=[largest.info()],
+        count=len(tensors),
+        figures={"idle": idle, "peak": device.peak_bytes, "peak_after": saving.peak},
+        cause="gradients" if 2 * gradients > idle else "reference" if saving.site else "many_sites",
+        callers=callers(largest, stacks),
+        last_use=last_use,
+        next_peak=Moment(at.event.t, at.step, at.scope) if saved < idle else None,
+    )
+
+
+@wording("held_too_long")
+def _words(finding: Finding, snapshot: Snapshot) -> Words:
+    idle, peak, after = (finding.figures[key] for key in ("idle", "peak", "peak_after"))
+    which = about_tensor(finding.tensors[0])
+    if finding.count and finding.count > 1:
+        which = f"The largest of {plural(finding.count, 'tensor')}, {which},"
+    evidence = [
+        f"{which} was last used at {snapshot.moment(finding.last_use or 0)}, and was still live at "
+        f"the peak, at {snapshot.moment(finding.t or 0)}.",
+        *called_from(finding.callers),
+        f"Freed after the last use, {format_size(idle)} would be gone by then, and the peak would "
+        f"fall from {format_size(peak)} to {format_size(after)}.",
+    ]
+    if at := finding.next_peak:
+        evidence.append(
+            f"The saving is less than their size, since another moment becomes the peak: "
+            f"{when(snapshot, at.t, at.step, at.scope)}."
+        )
+    scope = finding.scope
+    source = "several sites" if scope is None else site_name(scope, finding.line or "")
+    return Words(
+        f"{format_size(finding.bytes)} ({finding.bytes / peak:.0%}) of the peak on "
+        f"{finding.device} is held past its last use, from {source}",
+        evidence,
+        _ADVICE[finding.cause or "reference"],
     )

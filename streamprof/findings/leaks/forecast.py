@@ -2,32 +2,27 @@
 
 from collections.abc import Sequence
 
-from streamprof.base.units import format_size, plural
-from streamprof.findings.leaks.evidence import REGROWN
+from streamprof.findings.diagnosis import Rule
+from streamprof.findings.leaks.words import forecast_line
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.findings import Finding
 
-_OPENING = "Steps have peaked at "
 
+class Forecast(Rule):
+    """Gives each leak the forecast for all the leaks on its device."""
 
-def forecast(snapshot: Snapshot, capacity: int | None) -> None:
-    """Gives each leak its forecast, for all the leaks on its device, in place of any earlier."""
-    for name, device in snapshot.devices.items():
-        leaks = [f for f in snapshot.findings if f.kind == "leak" and f.device == name]
-        if not leaks:
-            continue
-        peak, limit = _step_peak(device), capacity or device.capacity
-        words = _OPENING + format_size(peak)
-        steps = None if limit is None else _steps_left(device, leaks, peak, limit)
-        if limit is None or steps is None:
-            words += "; give --capacity to learn how many more steps will fit."
-        elif peak > limit:
-            words += f", which is already over {format_size(limit)}."
-        else:
-            words += f"; {format_size(limit)} is full after about {plural(steps, 'more step')}."
-        for leak in leaks:
-            leak.steps_to_oom = steps
-            leak.evidence = [*(e for e in leak.evidence if not e.startswith(_OPENING)), words]
+    def report(self, snapshot: Snapshot) -> None:
+        for name, device in snapshot.devices.items():
+            leaks = [f for f in snapshot.findings if f.kind == "leak" and f.device == name]
+            if not leaks:
+                continue
+            peak, limit = _step_peak(device), snapshot.capacity_of(name)
+            steps = None if limit is None else _steps_left(device, leaks, peak, limit)
+            for leak in leaks:
+                leak.steps_to_oom = steps
+                leak.figures |= {"step_peak": peak} | ({"capacity": limit} if limit else {})
+                if leak.t is None:  # it was saved as words, which end in the forecast
+                    leak.evidence[-1:] = [forecast_line(leak)]
 
 
 def _step_peak(device: Device) -> int:
@@ -60,6 +55,6 @@ def _rate(leaks: Sequence[Finding]) -> int:
 def _is_held_twice(device: Device, leak: Finding) -> bool:
     """`torch.cat` needs the old tensor beside the new, so that moment grows twice as fast."""
     both = 2 * leak.bytes - _rate([leak])
-    return leak.advice == REGROWN and any(
+    return leak.cause == "replaced" and any(
         row.scope == leak.scope and 10 * row.peak_bytes >= 9 * both for row in device.scopes
     )

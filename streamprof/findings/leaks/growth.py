@@ -19,7 +19,7 @@ _ONE_OFFS = 2
 _LONGEST_CYCLE = 32
 
 
-class Growth(NamedTuple):
+class Trend(NamedTuple):
     first: int  # the first and the last step that added bytes
     last: int
     additions: int
@@ -28,7 +28,7 @@ class Growth(NamedTuple):
     even: bool  # the additions are of one size and evenly spaced
 
 
-def steady_growth(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> Growth | None:
+def steady_growth(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> Trend | None:
     """The growth that is still going at step `horizon`, if there is any."""
     if len(steps) < FEWEST_STEPS:
         return None
@@ -80,7 +80,7 @@ def _still_going(steps: Sequence[int], longest_gap: int, horizon: int) -> bool:
     return horizon - steps[-1] < max(longest_gap, (steps[-1] - steps[0]) // 20)
 
 
-def _even_tail(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> Growth | None:
+def _even_tail(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> Trend | None:
     gap, size = steps[-1] - steps[-2], sizes[-1]
     start = len(steps) - 1
     while start and steps[start] - steps[start - 1] == gap and sizes[start - 1] == size:
@@ -88,7 +88,7 @@ def _even_tail(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> Grow
     count = len(steps) - start
     if not _still_going(steps[start:], gap, horizon):
         return None
-    return Growth(steps[start], steps[-1], count, count * size, size / gap, True)
+    return Trend(steps[start], steps[-1], count, count * size, size / gap, True)
 
 
 def _starts(steps: Sequence[int]) -> list[int]:
@@ -99,7 +99,7 @@ def _starts(steps: Sequence[int]) -> list[int]:
     return [*after_quiet, 1 if steps[0] == 0 else 0, _WARM_UP]
 
 
-def _uneven(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> Growth | None:
+def _uneven(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> Trend | None:
     if len(steps) < _FEWEST_UNEQUAL:
         return None
     gaps = [after - before for before, after in pairwise(steps)]
@@ -113,7 +113,7 @@ def _uneven(steps: Sequence[int], sizes: Sequence[int], horizon: int) -> Growth 
         return None
     cycle = _cycle(gaps, sizes) or len(gaps)
     rate = sum(sizes[-cycle:]) / sum(gaps[-cycle:])
-    return Growth(steps[0], steps[-1], len(steps), sum(sizes), rate, False)
+    return Trend(steps[0], steps[-1], len(steps), sum(sizes), rate, False)
 
 
 def _cycle(gaps: Sequence[int], sizes: Sequence[int]) -> int | None:

@@ -1,50 +1,62 @@
 """Sites whose retained bytes grow step after step."""
 
 from streamprof.base.units import plural
-from streamprof.findings.leaks.evidence import Leak, leak_findings
-from streamprof.findings.leaks.forecast import forecast
+from streamprof.findings.diagnosis import wording
+from streamprof.findings.leaks.found import Leak, by_site, finding_of
 from streamprof.findings.leaks.growth import FEWEST_STEPS
+from streamprof.findings.leaks.keepers import Keepers
 from streamprof.findings.leaks.marked import MarkedLeaks
 from streamprof.findings.leaks.retention import Retention
-from streamprof.ledger.handler import Handler, Settings
+from streamprof.findings.leaks.words import leak_words
+from streamprof.ledger.handler import Handler
 from streamprof.ledger.index import LiveIndex
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.findings import Check
 
-LEAK_TOPIC = "Leaks: "  # begins the lines in `unchecked`
+wording("leak")(leak_words)
 
 
 class LeakHandler(Handler):
     def __init__(
-        self, live: LiveState, index: LiveIndex, books: Retention, settings: Settings
+        self, live: LiveState, index: LiveIndex, books: Retention, keepers: Keepers
     ) -> None:
         self._live = live
         self._index = index
-        self._capacity = settings.capacity
         self._books = books
+        self._keepers = keepers
 
     def report(self, snapshot: Snapshot) -> None:
         if snapshot.clock == "point":  # a compiled program, which runs once
             return
+        snapshot.checks.append(self._check())
+        marked, stacks = MarkedLeaks(self._books), self._live.stacks
+        inferred = self._books.marks <= 1  # a loop without an optimizer may be recorded as one step
+        for state in self._live.devices.values():
+            leaks = self._unmarked(snapshot, state) if inferred else marked.on_device(state)
+            shares, rest = self._keepers.share_out(leaks)
+            t = max((leak.example.event.t for leak in leaks), default=0)
+            for kept, held in shares.items():
+                snapshot.findings.append(kept.explain(finding_of("leak", held, t, stacks)))
+            snapshot.findings += [finding_of("leak", each, t, stacks) for each in by_site(rest)]
+
+    def _check(self) -> Check:
         marks = self._books.marks
         if not marks:
-            snapshot.unchecked.append(
-                f"{LEAK_TOPIC}the input has no step marks, so only time windows were compared, "
-                "and a leak may be missed. Mark steps with streamprof.step() at the top of the "
-                "loop, with the profiler's step(), or with `step` events."
+            gap = (
+                "the input has no step marks, so only time windows were compared, and a leak may "
+                "be missed. Mark steps with streamprof.step() at the top of the loop, with the "
+                "profiler's step(), or with `step` events."
             )
-        elif marks < FEWEST_STEPS:
-            snapshot.unchecked.append(
-                f"{LEAK_TOPIC}the input has {plural(marks, 'step')}, and a leak takes "
-                f"{FEWEST_STEPS} to show. Record more steps."
+            return Check("leak", "Leaks", "partial", gap)
+        if marks < FEWEST_STEPS:
+            gap = (
+                f"the input has {plural(marks, 'step')}, and a leak takes {FEWEST_STEPS} to show. "
+                "Record more steps."
             )
-        marked = MarkedLeaks(self._books)
-        inferred = marks <= 1  # a loop without an optimizer may be recorded as one step
-        for name, state in self._live.devices.items():
-            leaks = self._unmarked(snapshot, state) if inferred else marked.on_device(state)
-            snapshot.findings += leak_findings(name, leaks, self._live.stacks, inferred=inferred)
-        forecast(snapshot, self._capacity)
+            return Check("leak", "Leaks", "none", gap)
+        return Check("leak", "Leaks")
 
     def _unmarked(self, snapshot: Snapshot, state: DeviceState) -> list[Leak]:
         from streamprof.findings.leaks.unmarked import UnmarkedLeaks

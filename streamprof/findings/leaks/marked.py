@@ -4,17 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from streamprof.base.units import format_size
-from streamprof.findings.leaks.evidence import (
-    FEWEST_REGROWTHS,
-    Leak,
-    regrowth,
-    shared_line,
-    shared_scope,
-)
-from streamprof.findings.leaks.growth import FEWEST_STEPS, Growth, steady_growth
+from streamprof.findings.leaks.found import FEWEST_REGROWTHS, Leak, shared_line, shared_scope
+from streamprof.findings.leaks.growth import FEWEST_STEPS, Trend, steady_growth
 from streamprof.findings.leaks.retention import Retention, Site
 from streamprof.ledger.tensor import DeviceState
+from streamprof.snapshot.findings import Growth
 
 _SHORT_RUN = 12  # steps; up to here the one under way is needed as evidence
 _FEWEST_POOLED_SITES = 3
@@ -70,7 +64,7 @@ class MarkedLeaks:
             return None
         if self._replaces_older(site.account.device, sizes):
             return None
-        growth = Growth(min(sizes), min(sizes) + count - 1, count, count * size, size, True)
+        growth = Trend(min(sizes), min(sizes) + count - 1, count, count * size, size, True)
         return _leak(site, growth)
 
     def _accumulated(self, site: Site) -> Leak | None:
@@ -92,8 +86,8 @@ class MarkedLeaks:
             return None
         if site.bytes < 2 * site.earlier_high:
             return None
-        pattern = regrowth(len(rises), site.bytes)
-        return _leak(site, growth)._replace(bytes=site.bytes, pattern=pattern, regrown=True)
+        replaced = Growth("replaced", len(rises), len(rises))
+        return _leak(site, growth)._replace(bytes=site.bytes, growth=replaced)
 
     def _spread(self, device: DeviceState, sites: Sequence[Site]) -> Leak | None:
         """Growth that no one site shows, as where each step has a scope of its own."""
@@ -111,15 +105,16 @@ class MarkedLeaks:
         if len(members) < _FEWEST_POOLED_SITES or not _outlasts_collections(growth, lifetime, -1):
             return None
         newest = max(members, key=lambda site: site.example.serial)
-        return _leak(newest, self._up_to_date(growth, lifetime, 0))._replace(
+        leak = _leak(newest, self._up_to_date(growth, lifetime, 0))
+        leak.growth.sites = len(members)
+        return leak._replace(
             scope=shared_scope([site.account.scope for site in members]),
             line=shared_line([site.line for site in members]),
-            sites=len(members),
         )
 
     def _outliving(
         self, device: DeviceState, cohorts: dict[int, int], lifetime: int
-    ) -> Growth | None:
+    ) -> Trend | None:
         if len(cohorts) < FEWEST_STEPS:
             return None
         horizon = self._last - lifetime
@@ -127,7 +122,7 @@ class MarkedLeaks:
         growth = steady_growth(steps, [cohorts[step] for step in steps], horizon)
         return None if growth is None or self._replaces_older(device, cohorts) else growth
 
-    def _up_to_date(self, growth: Growth, lifetime: int, open_change: int) -> Growth:
+    def _up_to_date(self, growth: Trend, lifetime: int, open_change: int) -> Trend:
         """Adds the share of the latest steps, in which leaked and passing tensors look alike."""
         steps = lifetime + (open_change == growth.rate)
         if growth.additions != growth.last - growth.first + 1:
@@ -148,7 +143,7 @@ class MarkedLeaks:
         return 2 * sum(size for _, size in recent[1:]) > gained
 
 
-def _outlasts_collections(growth: Growth, lifetime: int, last_collection: int) -> bool:
+def _outlasts_collections(growth: Trend, lifetime: int, last_collection: int) -> bool:
     """A collector that has not run for a while may yet take it all, unless the wait is absurd."""
     if lifetime <= 1:
         return True
@@ -156,16 +151,8 @@ def _outlasts_collections(growth: Growth, lifetime: int, last_collection: int) -
     return growth.last - growth.first >= (2 if survived_one else 10) * lifetime
 
 
-def _leak(site: Site, growth: Growth) -> Leak:
-    steps = growth.last - growth.first + 1
-    if not growth.even:
-        pattern = (
-            f"{growth.additions:,} of {steps:,} steps left tensors behind, "
-            f"{format_size(growth.rate)} a step on average"
-        )
-    else:
-        gap = max((steps - 1) // (growth.additions - 1), 1)
-        each = "steps in a row" if gap == 1 else f"steps, {gap:,} apart,"
-        pattern = f"{growth.additions:,} {each} each left {round(growth.rate * gap):,} bytes behind"
-    pattern += f": {format_size(growth.bytes)} so far."
-    return Leak(site.account.scope, site.line, growth.bytes, growth.rate, pattern, site.example)
+def _leak(site: Site, trend: Trend) -> Leak:
+    growth = Growth(
+        "even" if trend.even else "uneven", trend.additions, trend.last - trend.first + 1
+    )
+    return Leak(site.account.scope, site.line, trend.bytes, trend.rate, growth, site.example)

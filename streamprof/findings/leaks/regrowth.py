@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from streamprof.findings.leaks.evidence import FEWEST_REGROWTHS, Leak, regrowth
+from streamprof.findings.leaks.found import FEWEST_REGROWTHS, Leak
 from streamprof.findings.leaks.growth import steady_growth
 from streamprof.ledger.stacks import StackTable
 from streamprof.ledger.tensor import Tensor
+from streamprof.snapshot.findings import Growth
 from streamprof.snapshot.history import Chunk
 
 _Key = tuple[str, int | None, str]  # scope, stack and name
@@ -35,12 +36,13 @@ def regrown_leaks(
         # Sequence lengths that rise for a while have been this high before.
         if any(2 * chunk.size > tensor.size for chunk in line[:first]):
             continue
-        if growth := steady_growth(range(len(rises)), rises, len(rises) - 1):
-            pattern = "With no step marks to go by, each replacement counts as a step. "
-            pattern += regrowth(len(rises), tensor.size)
+        if trend := steady_growth(range(len(rises)), rises, len(rises) - 1):
+            since = line[first].start
+            growth = Growth(
+                "replaced", len(rises), len(rises), (line[-1].start - since) // len(rises)
+            )
             scope, source = tensor.account.scope, stacks.line(tensor.event.stack)
-            leak = Leak(scope, source, tensor.size, growth.rate, pattern, tensor, regrown=True)
-            yield leak, line[first].start
+            yield Leak(scope, source, tensor.size, trend.rate, growth, tensor), since
 
 
 def _start_of_growth(line: Sequence[Chunk]) -> int:

@@ -10,13 +10,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 
-from streamprof.base.units import format_size, format_time
-from streamprof.findings.leaks.evidence import Leak, without_numbers
+from streamprof.findings.leaks.found import Leak, without_numbers
 from streamprof.findings.leaks.regrowth import regrown_leaks
 from streamprof.findings.leaks.series import FEWEST_PERIODS, Series
 from streamprof.ledger.stacks import StackTable
 from streamprof.ledger.tensor import ScopeAccount, Tensor
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.findings import Growth
 from streamprof.snapshot.history import Timeline
 
 _MORE_THAN_LAYERS = 1000
@@ -192,10 +192,8 @@ class UnmarkedLeaks:
         return any(map(_BACKWARD.search, names))
 
     def _leak(self, series: Series) -> Leak:
-        period = format_time(series.period, self._snapshot.clock)
-        pattern = (
-            f"With no step marks to go by, a step is inferred: every {period} or so, this site "
-            f"left {format_size(series.rate())} behind, {len(series.times):,} times so far."
+        times, scope = len(series.times), series.example.account.scope
+        growth = Growth(
+            "even" if len(set(series.sizes)) == 1 else "uneven", times, times, series.period
         )
-        scope = series.example.account.scope
-        return Leak(scope, series.line, series.bytes, series.rate(), pattern, series.example)
+        return Leak(scope, series.line, series.bytes, series.rate(), growth, series.example)

@@ -12,10 +12,10 @@ def finding_lines(number: int, finding: Finding) -> list[str]:
     return [head + finding.title, *(" " * len(head) + line for line in body)]
 
 
-def _peak_lines(snapshot: Snapshot, capacity: int | None) -> list[str]:
+def _peak_lines(snapshot: Snapshot) -> list[str]:
     lines = []
     for name, device in devices_by_peak(snapshot):
-        peak, limit = device.peak, capacity or device.capacity
+        peak, limit = device.peak, snapshot.capacity_of(name)
         words = f"{name}: peak {format_size(peak.bytes)}"
         if limit and peak.bytes > limit:
             words += f", which is {format_size(peak.bytes - limit)} over {format_size(limit)},"
@@ -25,12 +25,14 @@ def _peak_lines(snapshot: Snapshot, capacity: int | None) -> list[str]:
     return lines or ["No tensor held memory."]
 
 
-def diagnosis_lines(snapshot: Snapshot, capacity: int | None) -> list[str]:
-    lines = [f"{snapshot.name or 'trace'}: {overview(snapshot)}", *_peak_lines(snapshot, capacity)]
+def diagnosis_lines(snapshot: Snapshot) -> list[str]:
+    lines = [f"{snapshot.name or 'trace'}: {overview(snapshot)}", *_peak_lines(snapshot)]
     for number, finding in enumerate(snapshot.findings, start=1):
         lines += ["", *finding_lines(number, finding)]
     if not snapshot.findings:
         lines += ["", "No findings."]
+        if checked := [check.topic.lower() for check in snapshot.checks if not check.gap]:
+            lines.append(f"Checked: {', '.join(checked)}.")
     if snapshot.unchecked:
         lines += ["", "Not fully checked:", *(f"  {reason}" for reason in snapshot.unchecked)]
     remarks = caveats(snapshot) + [f"Note: {note}" for note in snapshot.notes]

@@ -55,7 +55,10 @@ def _alerts(snapshot: Snapshot) -> dict[object, str]:
     for finding in snapshot.findings:
         key = (finding.kind, finding.device, finding.scope, finding.line)
         alerts[key] = f"Finding: {finding.title}"
-    return alerts | {line.partition("(")[0]: line for line in caveats(snapshot)}
+    keys = [*([] if snapshot.complete else ["incomplete"]), *snapshot.anomalies]
+    return alerts | {
+        ("repair", key): line for key, line in zip(keys, caveats(snapshot), strict=False)
+    }
 
 
 def _screen(snapshot: Snapshot, width: int) -> "RenderableType":

@@ -1,0 +1,84 @@
+"""A leak that has been found at one site, and the findings that several of them make."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from streamprof.base.text import OTHER
+from streamprof.findings.sites import MOST_SITES, callers
+from streamprof.ledger.stacks import StackTable
+from streamprof.ledger.tensor import Tensor
+from streamprof.snapshot.findings import Finding, Growth, Site
+
+MOST_FINDINGS = 5  # on one device
+FEWEST_REGROWTHS = 8
+_CHIEF_SHARE = 1 / 3
+
+
+class Leak(NamedTuple):
+    scope: str
+    line: str
+    bytes: int  # leaked so far
+    rate: float  # bytes a step
+    growth: Growth
+    example: Tensor
+
+
+def without_numbers(scope: str) -> str:
+    return re.sub(r"\d+", "*", scope)
+
+
+def shared_scope(scopes: Sequence[str]) -> str:
+    """What the scopes have in common, whatever numbers they carry."""
+    if len(set(scopes)) == 1:
+        return scopes[0]
+    paths = [without_numbers(scope).split("/") for scope in scopes]
+    alike = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return "/".join(names[0] for names in alike)
+
+
+def shared_line(lines: Sequence[str]) -> str:
+    return lines[0] if len(set(lines)) == 1 else ""
+
+
+def by_site(leaks: Sequence[Leak]) -> list[list[Leak]]:
+    """A finding's worth for each leak. Where there are many, all but the chief ones share one."""
+    leaks = _fastest_first(leaks)
+    alone, rate = len(leaks), sum(leak.rate for leak in leaks)
+    if alone > MOST_FINDINGS:
+        alone = sum(leak.rate >= _CHIEF_SHARE * rate for leak in leaks)
+    return [[leak] for leak in leaks[:alone]] + ([leaks[alone:]] if leaks[alone:] else [])
+
+
+def _fastest_first(leaks: Sequence[Leak]) -> list[Leak]:
+    return sorted(leaks, key=lambda leak: (-leak.rate, leak.scope, leak.line))
+
+
+def _whole(rate: float) -> int:
+    return max(round(rate), 1)
+
+
+def finding_of(kind: str, leaks: Sequence[Leak], t: int, stacks: StackTable) -> Finding:
+    leaks = _fastest_first(leaks)
+    growth, line = leaks[0].growth, shared_line([leak.line for leak in leaks])
+    # Of a graph's tensors, the one made last holds the others.
+    example = max((leak.example for leak in leaks), key=lambda tensor: tensor.serial)
+    cause = "replaced" if growth.pattern == "replaced" else None
+    return Finding(
+        kind,
+        example.device.name,
+        sum(leak.bytes for leak in leaks),
+        scope=shared_scope([leak.scope for leak in leaks]),
+        line=line if line not in ("", OTHER) else None,
+        bytes_per_step=_whole(sum(leak.rate for leak in leaks)),
+        steps_inferred=growth.period is not None,
+        t=t,
+        sites=[Site(s.scope, s.line, s.bytes, _whole(s.rate)) for s in leaks[:MOST_SITES]],
+        tensors=[example.info()],
+        cause=cause or ("many_sites" if len(leaks) > 1 else None),
+        callers=callers(example, stacks),
+        growth=replace(growth, sites=sum(leak.growth.sites for leak in leaks)),
+    )

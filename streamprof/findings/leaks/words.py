@@ -1,0 +1,139 @@
+"""A leak in words."""
+
+from streamprof.base.text import shorten
+from streamprof.base.units import format_size, format_time, plural
+from streamprof.findings.diagnosis import Words
+from streamprof.findings.words import about_tensor, called_from, site_name
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.findings import Finding, Growth
+
+_SITES_LISTED = 4
+_WIDTH = 120
+
+_ADVICE = {
+    None: "Look for a list, dict, cache or hook that keeps these tensors, and store .item() or "
+    ".detach().cpu() instead, or bound it.",
+    "many_sites": "Many sites that leak together suggest a kept autograd graph: detach the loss or "
+    "output that you store or add up, as in total += loss.item().",
+    "replaced": "A tensor here is replaced by a larger one again and again, as by torch.cat: cap "
+    "its length, or move it off the device.",
+    "container": "Store less in {keeper}: a number from .item(), or .detach().cpu() if you need "
+    "the values. Or bound it, as with deque(maxlen=...), or clear it.",
+    "graph": "Cut the autograd graph off what goes into {keeper}: store or add loss.item(), or "
+    ".detach() the tensor. If no backward pass needs it, compute it under torch.no_grad().",
+    "view": "Store a .clone() of the slice in {keeper}, since a view keeps all of its storage "
+    "alive.",
+    "cycle": "Break the cycle through {keeper}: set that reference to None when you are done, or "
+    "make it a weakref. Until then del frees nothing, and only the garbage collector does.",
+    "cache": "Do not cache calls whose arguments or results hold tensors, such as a method, whose "
+    "cache keeps every self. Or give the cache a maxsize, or call cache_clear().",
+    "hook": "Remove the hook with handle.remove() once it has done its work, and register it only "
+    "once. If it must stay, have it store a number from .item().",
+    "exception": "Store the message, str(error), in {keeper} in place of the exception, whose "
+    "traceback keeps every local variable of its frames.",
+    "closure": "The functions in {keeper} keep the tensors that they refer to: drop them after "
+    "use, or let them capture a number from .item().",
+    "default": "A default argument lasts from call to call: make the default of {keeper} None, and "
+    "create the container inside the function.",
+}
+
+
+def leak_words(finding: Finding, snapshot: Snapshot) -> Words:
+    rate = format_size(finding.bytes_per_step or 0)
+    evidence = [*growth_lines(finding, snapshot), *keeper_lines(finding), forecast_line(finding)]
+    leaks = [f for f in snapshot.findings if (f.kind, f.device) == ("leak", finding.device)]
+    if len(leaks) > 1:
+        sites = sum(leak.growth.sites if leak.growth else 1 for leak in leaks)
+        total = format_size(sum(leak.bytes_per_step or 0 for leak in leaks))
+        evidence.insert(-1, f"In all, {sites:,} sites on {finding.device} leak {total} a step.")
+    title = f"Leak of {rate} a step on {finding.device}, {source(finding)}"
+    return Words(title, evidence, advice_for(finding))
+
+
+def advice_for(finding: Finding) -> str:
+    advice = _ADVICE.get(finding.cause, _ADVICE["container"])
+    return advice.format(keeper=shorten(finding.keeper or "", _WIDTH))
+
+
+def source(finding: Finding) -> str:
+    if finding.keeper:
+        stored = f", stored at {shorten(finding.stored_at, _WIDTH)}" if finding.stored_at else ""
+        return f"kept by {shorten(finding.keeper, _WIDTH)}{stored}"
+    where = site_name(finding.scope or "", finding.line or "")
+    if finding.growth and finding.growth.sites > 1:
+        shared = f" in {where}" if finding.scope or finding.line else ""
+        where = plural(finding.growth.sites, "site") + shared
+    return f"from {where}"
+
+
+def growth_lines(finding: Finding, snapshot: Snapshot) -> list[str]:
+    sites, several = finding.sites, len(finding.sites) > 1
+    lines = [
+        f"{format_size(site.bytes_per_step or 0)} a step from {site_name(site.scope, site.line)}."
+        for site in (sites[:_SITES_LISTED] if several else ())
+    ]
+    if growth := finding.growth:
+        whole = growth.pattern == "reported" or not several
+        rate = finding.bytes_per_step if whole else sites[0].bytes_per_step
+        pattern = _pattern(growth, rate or 0, finding.bytes if whole else sites[0].bytes, snapshot)
+        lines.append(pattern if whole else f"At the first of these: {pattern}")
+    for tensor in finding.tensors[:1]:
+        if several:
+            made = f" in {shorten(tensor.scope, _WIDTH)}" if tensor.scope else ""
+            lines.append(f"The tensor made last is {about_tensor(tensor)}{made}.")
+        else:
+            made = f", from {site_name(sites[0].scope, sites[0].line)}" if finding.keeper else ""
+            lines.append(f"Among the latest is {about_tensor(tensor)}{made}.")
+    return lines + called_from(finding.callers)
+
+
+def _pattern(growth: Growth, rate: int, size: int, snapshot: Snapshot) -> str:
+    additions, so_far = growth.additions, format_size(size)
+    if growth.pattern == "reported":
+        return f"The recorder saw it gain {rate:,} bytes a step, and it held {so_far} by then."
+    if growth.pattern == "replaced":
+        inferred = "With no step marks to go by, each replacement counts as a step. "
+        return (
+            f"{'' if growth.period is None else inferred}A tensor was replaced by a larger one in "
+            f"{plural(additions, 'step')} or more, and has reached {so_far}."
+        )
+    if growth.period is not None:
+        return (
+            "With no step marks to go by, a step is inferred: every "
+            f"{format_time(growth.period, snapshot.clock)} or so, this site left {rate:,} bytes "
+            f"behind, {additions:,} times so far."
+        )
+    if growth.pattern == "uneven":
+        return (
+            f"{additions:,} of {growth.steps:,} steps left tensors behind, {format_size(rate)} a "
+            f"step on average: {so_far} so far."
+        )
+    gap = max((growth.steps - 1) // max(additions - 1, 1), 1)
+    each = "steps in a row" if gap == 1 else f"steps, {gap:,} apart,"
+    left = rate if gap == 1 else size // additions
+    return f"{additions:,} {each} each left {left:,} bytes behind: {so_far} so far."
+
+
+def keeper_lines(finding: Finding) -> list[str]:
+    lines = []
+    if finding.keeper_path and finding.keeper_path != finding.keeper:
+        lines.append(f"One is reached as {shorten(finding.keeper_path, 2 * _WIDTH)}.")
+    if finding.stored_at and finding.stored_in:
+        at, function = shorten(finding.stored_at, _WIDTH), shorten(finding.stored_in, _WIDTH)
+        lines.append(f"It grows at {at}, in {function}.")
+    if view := finding.figures.get("view"):
+        lines.append(f"What is stored is a view of {format_size(view)}, which pins its storage.")
+    return lines
+
+
+def forecast_line(finding: Finding) -> str:
+    peak, limit = finding.figures.get("step_peak", 0), finding.figures.get("capacity")
+    words = f"Steps have peaked at {format_size(peak)}"
+    if finding.cause == "cycle":
+        return f"{words}, and they grow until the garbage collector next looks at this cycle."
+    if limit is None or finding.steps_to_oom is None:
+        return f"{words}; give --capacity to learn how many more steps will fit."
+    if peak > limit:
+        return f"{words}, which is already over {format_size(limit)}."
+    steps = plural(finding.steps_to_oom, "more step")
+    return f"{words}; {format_size(limit)} is full after about {steps}."

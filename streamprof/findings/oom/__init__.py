@@ -1,0 +1,1 @@
+"""Why a request for memory failed."""

@@ -1,0 +1,158 @@
+"""The verdict on a failed request."""
+
+from typing import NamedTuple
+
+from streamprof.findings.diagnosis import Rule, wording
+from streamprof.findings.oom.words import oom_words
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.allocator import FailedRequest
+from streamprof.snapshot.findings import Check, Finding
+
+# A full device always has a few free bytes, and a driver context. Less than this is no cause.
+LEAST_CACHED = 0.02  # of the reserved bytes
+LEAST_OUTSIDE = 0.15  # of the capacity
+LEAST_UNSEEN = 0.25  # of the allocated bytes
+_ROUNDING = 0.02  # of those: what the allocator's blocks and a message's few digits may add
+
+_SEGMENT_SLACK = 20 * 2**20  # a new segment may be this much larger than the request
+_SHOWN = 3
+
+wording("oom")(oom_words)
+
+
+class _Verdict(NamedTuple):
+    name: str
+    bytes: int
+    cause: str | None = None
+
+
+class FailedRequests(Rule):
+    kinds = ("oom",)
+
+    def report(self, snapshot: Snapshot) -> None:
+        for name, device in snapshot.devices.items():
+            found: dict[str | None, Finding] = {}
+            for position, request in enumerate(device.ooms):
+                failure = _Failure(request, snapshot.capacity_of(name), device.capacity)
+                finding = failure.finding(name, position)
+                found.setdefault(finding.verdict, finding)
+            snapshot.findings += found.values()
+            if "unknown" in found:
+                gap = (
+                    "the input lacks the request's size, the reserved bytes or the device's size. "
+                    "Give --capacity, or record a CUDA memory snapshot."
+                )
+                snapshot.checks.append(Check("oom", f"Out of memory on {name}", "partial", gap))
+        if not any(check.kind == "oom" for check in snapshot.checks) and snapshot.clock != "point":
+            snapshot.checks.append(Check("oom", "Failed requests"))
+
+
+class _Failure:
+    def __init__(self, request: FailedRequest, capacity: int | None, real_size: int | None) -> None:
+        self._request, self._capacity = request, capacity
+        self._size = request.size or 0
+        self._live = request.live.bytes
+        self._device_free = request.device_free or 0
+        self._own = [pool for pool in request.pools if request.can_use(pool)]
+        self._pending = sum(pool.pending_bytes for pool in request.pools)
+        self._allocated = max(request.allocated_bytes or 0, self._live)
+        self._reserved = max(request.reserved_bytes or 0, self._allocated)
+        unseen = self._allocated - self._live - self._pending
+        self._unseen = unseen if unseen > _ROUNDING * self._allocated else 0
+        if request.pools and not self._unseen:
+            self._cached = sum(pool.free_bytes for pool in request.pools) + self._pending
+            self._own_cached = sum(pool.free_bytes for pool in self._own)
+        else:
+            self._cached = self._own_cached = self._reserved - self._allocated
+        # Nothing can have taken memory that the recorded device never had.
+        self._outside = min(capacity or 0, real_size or capacity or 0)
+        self._outside -= self._reserved + self._device_free
+
+    def finding(self, device: str, position: int) -> Finding:
+        request, verdict = self._request, self._verdict()
+        holders = request.pinning if verdict.name == "fragmentation" else request.live.tensors
+        return Finding(
+            "oom",
+            device,
+            verdict.bytes,
+            scope=request.scope,
+            line=request.line or None,
+            verdict=verdict.name,
+            t=request.t,
+            tensors=holders[:_SHOWN],
+            count=request.live.count,
+            figures=self._figures(),
+            cause=verdict.cause,
+            failure=position,
+            stream=request.stream,
+        )
+
+    def _figures(self) -> dict[str, int]:
+        request = self._request
+        knows_cache = request.reserved_bytes is not None
+        short = self._size - self._cached - self._device_free
+        is_short = short > 0 and knows_cache and request.device_free is not None
+        figures = {
+            "request": request.size,
+            "live": self._live,
+            "unseen": self._unseen or None,
+            "reserved": request.reserved_bytes,
+            "free_in_pool": self._own_cached if knows_cache else None,
+            "largest_free_block": max((p.largest_free_block for p in self._own), default=None),
+            "free_elsewhere": self._cached - self._own_cached - self._pending or None,
+            "pending": self._pending or None,
+            "device_free": request.device_free,
+            "outside": self._outside if knows_cache and self._outside > 0 else None,
+            "capacity": self._capacity,
+            "short": short if is_short else None,
+        }
+        return {key: size for key, size in figures.items() if size is not None and size >= 0}
+
+    def _verdict(self) -> _Verdict:
+        request, size, capacity = self._request, self._size, self._capacity
+        unknown = _Verdict("unknown", self._live)
+        if request.size is None:
+            full = capacity is not None and self._allocated >= (1 - LEAST_OUTSIDE) * capacity
+            return self._too_many_bytes() if full else unknown
+        if self._device_free >= size + _SEGMENT_SLACK:
+            return _Verdict("limit", self._device_free)
+        missing = size - self._device_free
+        if self._cached >= max(missing, LEAST_CACHED * self._reserved, 1):
+            ours = self._own_cached >= max(missing, LEAST_CACHED * self._reserved / 2)
+            return self._fragmentation() if ours else self._other_pool()
+        if capacity is None:
+            knows_enough = request.reserved_bytes is not None or self._unseen
+            return self._too_many_bytes() if knows_enough else unknown
+        taken = self._outside + self._reserved + self._device_free
+        if self._outside >= max(missing - self._cached, LEAST_OUTSIDE * taken):
+            # Without the reserved bytes, they may as well be the allocator's own cache.
+            outside = _Verdict("outside_allocator", self._outside)
+            return unknown if request.reserved_bytes is None else outside
+        return self._too_many_bytes()
+
+    def _too_many_bytes(self) -> _Verdict:
+        if self._size > self._allocated:
+            return _Verdict("live_bytes", self._live, "large_request")
+        if self._unseen and self._unseen >= LEAST_UNSEEN * self._allocated:
+            return _Verdict("unseen", self._unseen)
+        return _Verdict("live_bytes", self._live)
+
+    def _fragmentation(self) -> _Verdict:
+        cause = "fixed_segments"
+        if any(pool.largest_free_block >= self._size for pool in self._own):
+            cause = "unsplit_block"
+        elif any(pool.expandable for pool in self._own):
+            cause = "expandable"
+        return _Verdict("fragmentation", self._own_cached, cause)
+
+    def _other_pool(self) -> _Verdict:
+        request, free = self._request, self._cached - self._own_cached
+        others = [pool for pool in request.pools if not request.can_use(pool)]
+        most = max(others, key=lambda pool: pool.free_bytes, default=None)
+        if most is None or 2 * self._pending > free:
+            cause = "pending"
+        elif most.pool != request.pool:
+            cause = "default_pool" if most.pool is None else "private_pool"
+        else:
+            cause = "size_class" if request.stream in (None, most.stream) else "stream"
+        return _Verdict("other_pool", free, cause)

@@ -1,0 +1,141 @@
+"""A verdict in words."""
+
+from streamprof.base.units import format_size, plural
+from streamprof.findings.diagnosis import Words
+from streamprof.findings.words import about_tensor, holder_lines, site_name, when
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.allocator import FailedRequest, Pool
+from streamprof.snapshot.findings import Finding
+
+_SHOWN = 3
+
+_TITLES = {
+    "live_bytes": "too many live bytes, {size} in {tensors}",
+    "fragmentation": "fragmentation, {size} is free but in no block that will do",
+    "other_pool": "{size} is free, but in another pool or stream",
+    "outside_allocator": "{size} is taken outside the allocator",
+    "limit": "the device had room, but the allocator would not take it",
+    "unseen": "{size} is held by memory that the recording did not see",
+    "unknown": "{size} was live, and the input cannot show the cause",
+}
+_SHRINK = (
+    "Start with the largest holder: a smaller batch or sequence, activation checkpointing, lower "
+    "precision, or sharding."
+)
+# By cause, or where there is none by verdict.
+_ADVICE = {
+    "live_bytes": _SHRINK,
+    "unknown": _SHRINK,
+    "large_request": "The request is larger than all that is live: check its shape, or split it.",
+    "fixed_segments": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    "unsplit_block": "Raise max_split_size_mb, or set expandable_segments:True in its place.",
+    "expandable": "Make the long-lived tensors first, so that they do not split free ranges.",
+    "pending": "Synchronise the streams that record_stream named before this point.",
+    "private_pool": "Delete the CUDA graphs that own the private pool, or let them share one pool.",
+    "default_pool": "Call torch.cuda.empty_cache() before entering the pool or capturing the "
+    "graph: inside, the allocator cannot give the default pool's cache back.",
+    "stream": "Allocate on one stream, or free the other stream's tensors before this point.",
+    "size_class": "Keep fewer tensors of the other size class alive, or pack them into one.",
+    "outside_allocator": "Look for other processes on the device with nvidia-smi, and for "
+    "libraries that allocate for themselves, such as NCCL or a second framework.",
+    "limit": "Raise or remove torch.cuda.set_per_process_memory_fraction.",
+    "unseen": "Record a CUDA memory snapshot, which sees every allocation: call "
+    "torch.cuda.memory._record_memory_history() at the start, and _dump_snapshot() at the failure.",
+}
+_STATE = {"live": "live", "reserved": "reserved", "device_free": "free on the device"}
+
+
+def oom_words(finding: Finding, snapshot: Snapshot) -> Words:
+    device, figures, verdict = snapshot.devices[finding.device], finding.figures, finding.verdict
+    request = device.ooms[finding.failure or 0]
+    size = "" if request.size is None else f" for {format_size(request.size)}"
+    where = when(snapshot, request.t, request.step, request.scope, request.line)
+    state = [
+        f"{format_size(figures[key])} {what}" for key, what in _STATE.items() if key in figures
+    ]
+    evidence = [f"A request{size} failed {where}.", f"At that moment: {', '.join(state)}."]
+    if unseen := figures.get("unseen"):
+        evidence.append(
+            f"The allocator counted {format_size(request.allocated_bytes or 0)}, so the recording "
+            f"did not see {format_size(unseen)}."
+        )
+    if verdict == "fragmentation":
+        evidence += _free_blocks(finding, request)
+    elif verdict == "other_pool":
+        evidence += _other_pools(finding, request)
+    elif verdict == "outside_allocator":
+        use = "was in use" if "device_free" in figures else "was not to be had"
+        total = finding.bytes + figures["reserved"] + figures.get("device_free", 0)
+        evidence.append(
+            f"Of the device's {format_size(total)}, {format_size(finding.bytes)} {use} beyond what "
+            "was reserved."
+        )
+    else:
+        evidence += _holders(finding, request)
+    if device.oom_count > 1:
+        evidence.append(f"{device.oom_count:,} requests failed on {finding.device} in all.")
+    cause = _TITLES[verdict or "unknown"].format(
+        size=format_size(finding.bytes), tensors=plural(request.live.count, "tensor")
+    )
+    return Words(f"Out of memory on {finding.device}: {cause}", evidence, _advice(finding))
+
+
+def _advice(finding: Finding) -> str:
+    return _ADVICE[finding.cause or finding.verdict or "unknown"]
+
+
+def _holders(finding: Finding, request: FailedRequest) -> list[str]:
+    lines = []
+    if finding.verdict == "limit":
+        lines.append("It fits in the device's free memory, so a limit must have refused it.")
+    elif short := finding.figures.get("short"):
+        lines.append(
+            "Fragmentation is not the cause: with every free byte in one block, the request "
+            f"would still be {format_size(short)} short."
+        )
+    lines += holder_lines(request.live, _SHOWN)
+    if older := request.live.preexisting_bytes:
+        lines.append(f"{format_size(older)} is older than the recording.")
+    return lines
+
+
+def _free_blocks(finding: Finding, request: FailedRequest) -> list[str]:
+    free, largest = format_size(finding.bytes), finding.figures.get("largest_free_block")
+    if largest is None:
+        return [
+            f"{free} was reserved but free. The input lists no segments, so some of it may belong "
+            "to other streams; a CUDA memory snapshot would tell."
+        ]
+    lines = [f"{free} was free for it, and the largest block was {format_size(largest)}."]
+    if finding.cause == "unsplit_block":
+        lines.append("That block was not split for it, as under max_split_size_mb.")
+    sources = {group.stack: group.line for group in request.live.groups}
+    return lines + [
+        f"{about_tensor(tensor)} from {site_name(tensor.scope, sources.get(tensor.stack, ''))} "
+        f"pins a segment with {format_size(pinned)} free."
+        for tensor, pinned in zip(finding.tensors, request.pinned_free_bytes, strict=False)
+    ]
+
+
+def _other_pools(finding: Finding, request: FailedRequest) -> list[str]:
+    own = "the request's own pool" if request.pool is None else f"its private pool {request.pool}"
+    lines = [f"Only {format_size(finding.figures['free_in_pool'])} was free in {own}."]
+    if request.pool_inferred:
+        lines.append("That pool is inferred: the latest requests of the same stream went there.")
+    others = [pool for pool in request.pools if pool.free_bytes and not request.can_use(pool)]
+    others.sort(key=lambda pool: -pool.free_bytes)
+    lines += [
+        f"{format_size(pool.free_bytes)} was free in {_pool_name(pool, request)}, which cannot "
+        "serve it."
+        for pool in others[:_SHOWN]
+    ]
+    if pending := finding.figures.get("pending"):
+        lines.append(f"{format_size(pending)} was released, but still used by a stream.")
+    return lines
+
+
+def _pool_name(pool: Pool, request: FailedRequest) -> str:
+    name = f"the {pool.segment_type} pool" if pool.segment_type else "the pool"
+    if pool.pool != request.pool:
+        name = "the default pool" if pool.pool is None else f"private pool {pool.pool}"
+    return f"{name} of stream {pool.stream}"
