@@ -58,4 +58,6 @@ class OutOfMemory(TimedEvent, tag="oom"):
     tid: int = 0
     scope: str | None = None  # stands in for the thread's open scopes
     stack: int | None = None
-    message: str | None = None
+    message: str | None = None  # PyTorch's wordings supply the figures that are not given
+    pool: str | None = None  # the private pool in which it was made
+    pool_inferred: bool = False

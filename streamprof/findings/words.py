@@ -6,13 +6,14 @@ from streamprof.base.text import shorten
 from streamprof.base.units import format_size
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings, TensorInfo
+from streamprof.snapshot.scope_tree import without_operators
 
 _WIDTH = 120
 _HOLDER_WIDTH = 64
 
 
 def site_name(scope: str, line: str) -> str:
-    scope, line = shorten(scope, _WIDTH), shorten(line, _WIDTH)
+    scope, line = shorten(without_operators(scope) or scope, _WIDTH), shorten(line, _WIDTH)
     if scope and line:
         return f"{line} in {scope}"
     return line or scope or "code outside any scope"
@@ -63,5 +64,6 @@ def _share(size: int, held: Holdings) -> str:
 
 def when(snapshot: Snapshot, t: int, step: int | None, scope: str, line: str = "") -> str:
     parts = [f"at {snapshot.moment(t)}", "" if step is None else f"step {step}"]
+    scope = without_operators(scope)
     parts.append(f"in {shorten(scope, _WIDTH)}" if scope else "")
     return ", ".join(filter(None, [*parts, shorten(line, _WIDTH)]))

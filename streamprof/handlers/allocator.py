@@ -7,12 +7,14 @@ from msgspec.structs import replace
 
 from streamprof.base.text import shorten
 from streamprof.events import (
+    Counters,
     OutOfMemory,
     ReleaseComplete,
     ReservedTotal,
     SegmentAlloc,
     SegmentFree,
 )
+from streamprof.events.oom_message import MAX_LENGTH, OomMessage, parse_oom
 from streamprof.handlers.attribution import attribute
 from streamprof.handlers.pools import Segment, survey_pools
 from streamprof.handlers.reserved import ReservedMemory
@@ -38,6 +40,10 @@ class _Failure(NamedTuple):
     segments: list[Segment]
 
 
+def _either(first: int | None, second: int | None) -> int | None:
+    return second if first is None else first
+
+
 class AllocatorHandler(Handler):
     def __init__(self, live: LiveState, index: LiveIndex, settings: Settings) -> None:
         self._live = live
@@ -45,6 +51,7 @@ class AllocatorHandler(Handler):
         self._top = settings.top
         self._capacity = settings.capacity
         self._reserved: dict[str, ReservedMemory] = {}
+        self._unseen: dict[str, int] = {}  # at the latest reading of a device's counters
         self._failure_counts: Counter[str] = Counter()
         self._first_failures: dict[str, list[FailedRequest]] = defaultdict(list)
         self._latest_failure: dict[str, _Failure] = {}
@@ -70,12 +77,24 @@ class AllocatorHandler(Handler):
     def on_release_complete(self, event: ReleaseComplete) -> None:
         self._live.pending.pop(event.id, None)
 
+    def on_counters(self, event: Counters) -> None:
+        if not event.resident:
+            counted = event.live if event.requested is None else event.requested
+            self._unseen[event.device] = max(
+                counted - self._live.device(event.device).live_bytes, 0
+            )
+
     def on_oom(self, event: OutOfMemory) -> None:
         live, name = self._live, event.device
         device, memory = live.device(name), self._reserved.get(name)
+        said = parse_oom((event.message or "")[:MAX_LENGTH]) or OomMessage("", "", None)
+        device.capacity = device.capacity or said.capacity
+        counted = device.live_bytes + self._unseen[name] if name in self._unseen else None
+        # A message has two decimals, but is of this very moment, as a total may not be.
+        reserved = memory.bytes if memory and memory.lists_segments else said.reserved
         request = FailedRequest(
             t=event.t,
-            size=event.size,
+            size=_either(event.size, said.size),
             live=Holdings(),
             scope=live.scopes.path(event.tid) if event.scope is None else event.scope,
             step=live.step,
@@ -83,8 +102,12 @@ class AllocatorHandler(Handler):
             stack=event.stack,
             line=live.stacks.line(event.stack),
             message=event.message and shorten(event.message, MAX_MESSAGE),
-            device_free=event.device_free,
-            reserved_bytes=self.reserved_bytes(name),
+            device_free=_either(event.device_free, said.device_free),
+            reserved_bytes=_either(reserved, self.reserved_bytes(name)),
+            allocated_bytes=_either(said.allocated, counted),
+            pool=event.pool,
+            pool_inferred=event.pool_inferred,
+            limit=said.limit,
         )
         segments = list(memory.segments) if memory else []
         tensors = list(self._index.by_birth(device))

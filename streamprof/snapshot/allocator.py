@@ -67,6 +67,7 @@ class FailedRequest(Struct):
     allocated_bytes: int | None = None  # by the allocator's own count
     pool: str | None = None  # the private pool in which it was made
     pool_inferred: bool = False
+    limit: int | None = None  # a cap on the process, below the device's size
 
     def can_use(self, pool: Pool) -> bool:
         """A cached block serves only its own stream, pool and class of sizes."""

@@ -19,6 +19,7 @@ FIGURE_LABELS = {
     "pending": "Released, but still in use",
     "device_free": "Free on the device",
     "outside": "Taken outside the allocator",
+    "limit": "Limit on the process",
     "capacity": "Capacity",
     "short": "Short, with every free byte",
     "peak": "Peak",

@@ -103,6 +103,7 @@ class _Failure:
             "pending": self._pending or None,
             "device_free": request.device_free,
             "outside": self._outside if knows_cache and self._outside > 0 else None,
+            "limit": request.limit,
             "capacity": self._capacity,
             "short": short if is_short else None,
         }
@@ -114,7 +115,8 @@ class _Failure:
         if request.size is None:
             full = capacity is not None and self._allocated >= (1 - LEAST_OUTSIDE) * capacity
             return self._too_many_bytes() if full else unknown
-        if self._device_free >= size + _SEGMENT_SLACK:
+        is_capped = request.limit is not None and self._reserved + size > request.limit
+        if self._device_free >= size + (0 if is_capped else _SEGMENT_SLACK):
             return _Verdict("limit", self._device_free)
         missing = size - self._device_free
         if self._cached >= max(missing, LEAST_CACHED * self._reserved, 1):
@@ -125,9 +127,10 @@ class _Failure:
             return self._too_many_bytes() if knows_enough else unknown
         taken = self._outside + self._reserved + self._device_free
         if self._outside >= max(missing - self._cached, LEAST_OUTSIDE * taken):
-            # Without the reserved bytes, they may as well be the allocator's own cache.
-            outside = _Verdict("outside_allocator", self._outside)
-            return unknown if request.reserved_bytes is None else outside
+            if request.reserved_bytes is not None:
+                return _Verdict("outside_allocator", self._outside)
+            if size + self._allocated <= taken:  # it may as well be the allocator's own cache
+                return unknown
         return self._too_many_bytes()
 
     def _too_many_bytes(self) -> _Verdict:

@@ -87,7 +87,8 @@ def _advice(finding: Finding) -> str:
 def _holders(finding: Finding, request: FailedRequest) -> list[str]:
     lines = []
     if finding.verdict == "limit":
-        lines.append("It fits in the device's free memory, so a limit must have refused it.")
+        limit = f"the limit of {format_size(request.limit)}" if request.limit else "a limit"
+        lines.append(f"It fits in the device's free memory, so {limit} must have refused it.")
     elif short := finding.figures.get("short"):
         lines.append(
             "Fragmentation is not the cause: with every free byte in one block, the request "

@@ -1,9 +1,19 @@
 """The answer that `diagnose` prints."""
 
 from streamprof.base.units import format_size
-from streamprof.render.text.summary import caveats, devices_by_peak, overview, place
+from streamprof.render.text.summary import (
+    caveats,
+    devices_by_peak,
+    holder_lines,
+    overview,
+    phase_lines,
+    place,
+)
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.findings import Finding
+
+_HOLDERS = 4
+_ATTRIBUTIONS = ("by_scope", "by_category", "by_line")
 
 
 def finding_lines(number: int, finding: Finding) -> list[str]:
@@ -14,7 +24,7 @@ def finding_lines(number: int, finding: Finding) -> list[str]:
 
 def _peak_lines(snapshot: Snapshot) -> list[str]:
     lines = []
-    for name, device in devices_by_peak(snapshot):
+    for position, (name, device) in enumerate(devices_by_peak(snapshot)):
         peak, limit = device.peak, snapshot.capacity_of(name)
         words = f"{name}: peak {format_size(peak.bytes)}"
         if limit and peak.bytes > limit:
@@ -22,6 +32,8 @@ def _peak_lines(snapshot: Snapshot) -> list[str]:
         elif limit:
             words += f" of {format_size(limit)}"
         lines.append(f"{words} {place(snapshot, peak.t, peak.step, peak.scope, 84)}")
+        if not position:
+            lines += phase_lines(device) + holder_lines(peak, _HOLDERS, _ATTRIBUTIONS)
     return lines or ["No tensor held memory."]
 
 
