@@ -119,9 +119,14 @@ class OperatorHandler(Handler):
                     tally.self_allocated += claim.self_allocated
                     claim.tallies.append(tally)
 
-    def table(self, snapshot: Snapshot) -> OperatorTable:
-        """The answer so far. `snapshot` is the collector's, which knows of the input's repairs."""
+    def table(self, snapshot: Snapshot, device: str | None = None) -> OperatorTable:
+        """The answer so far, with what is held at the peak of `device` or else of the fullest.
+
+        `snapshot` is the collector's, which knows of the input's repairs.
+        """
         fullest = self._allocations.fullest_device()
+        if fullest and device is not None:
+            fullest = self._live.devices[device]
         held = self._allocations.held_at_peak(fullest) if fullest else None
         return OperatorTable(
             device=self._device.rows.top(held),

@@ -48,6 +48,13 @@ def totals(view: HeapView) -> list[str]:
     return lines
 
 
+def span(view: HeapView, held: HeapObject) -> str:
+    """The points at which an object is live."""
+    if held.id in view.spans:
+        return "{}-{}".format(*view.spans[held.id])
+    return "all" if view.compiled and held.id != FOLDED_ID else ""
+
+
 def heap_parts(
     view: HeapView, top: int | None, by_birth: bool, narrow: bool
 ) -> Iterator["RenderableType"]:
@@ -82,7 +89,9 @@ class _Tables:
             numbers = ["" if self._top else str(n) for n in (place, ranks[place], held.id)]
             unpadded = "" if held.id == FOLDED_ID else format_size(held.unpadded)
             sizes = [format_size(held.size), unpadded]
-            rows.append([*numbers, *sizes, self._span(held), held.group, *self._identity(held)])
+            rows.append(
+                [*numbers, *sizes, span(self._view, held), held.group, *self._identity(held)]
+            )
         headers = (">birth", ">rank", ">id", ">size", ">unpadded", "points", "group")
         title = f"At the peak, {'oldest' if by_birth else 'largest'} first:"
         yield from self._titled(title, [*headers, *self._identity_headers], rows)
@@ -96,7 +105,7 @@ class _Tables:
                 format_size(held.padding),
                 format_size(held.size),
                 f"{held.size / held.unpadded:,.2f}x" if held.unpadded else "",
-                self._span(held),
+                span(self._view, held),
                 *self._identity(held),
             ]
             for held in self._view.wasters[: self._top and (self._top + 1) // 2]
@@ -132,11 +141,6 @@ class _Tables:
             yield from ("", title)
             content = filled(headers, rows)
             yield from [table(*content)] if self._narrow else aligned(*content)
-
-    def _span(self, held: HeapObject) -> str:
-        if held.id in self._view.spans:
-            return "{}-{}".format(*self._view.spans[held.id])
-        return "all" if self._view.compiled and held.id != FOLDED_ID else ""
 
     def _identity(self, held: HeapObject) -> list[str]:
         source = f"{held.source.file}:{held.source.line}" if held.source else ""

@@ -66,15 +66,19 @@ def _node_table(plan: Plan) -> Iterator[str]:
     return aligned(*filled(headers, rows))
 
 
-def _node_rows(node: Node, plan: Plan) -> Iterator[list[str]]:
-    remarks = (
+def remarks(node: Node, plan: Plan) -> list[str]:
+    words = (
         node.dispatch_mode,
         node.fallback and "DENSE FALLBACK",
         node.id == plan.peak_node and "PEAK",
     )
+    return [word for word in words if isinstance(word, str)]
+
+
+def _node_rows(node: Node, plan: Plan) -> Iterator[list[str]]:
     op = shorten(f"{node.name} = {node.op}" if node.name else node.op, 56)
     live = "" if node.live_bytes is None or node.op == "var" else format_size(node.live_bytes)
-    yield [str(node.id), op, *[""] * 5, live, ", ".join(r for r in remarks if isinstance(r, str))]
+    yield [str(node.id), op, *[""] * 5, live, ", ".join(remarks(node, plan))]
     reused = {output: f"in place of {input}" for input, output in node.in_place}
     for word, entries in (("in", node.inputs), ("out", node.outputs)):
         for entry in entries:
