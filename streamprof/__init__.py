@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from streamprof.base.version import __version__
 
 if TYPE_CHECKING:
-    from streamprof.api import Collector, Snapshot, ops, replay
+    from streamprof.api import Collector, Snapshot, ops, replay, tensors
     from streamprof.base.errors import StreamprofError
     from streamprof.events import (
         Scope,
@@ -46,6 +46,7 @@ __all__ = [
     "replay",
     "scope",
     "step",
+    "tensors",
 ]
 
 # Imported on first use: a program that only writes a log should not pay for NumPy.
@@ -53,7 +54,7 @@ _HOMES = {
     "Handler": "ledger.handler",
     "StreamprofError": "base.errors",
     "OperatorTable": "snapshot.operators",
-    **dict.fromkeys(("Collector", "Snapshot", "ops", "replay"), "api"),
+    **dict.fromkeys(("Collector", "Snapshot", "ops", "replay", "tensors"), "api"),
     **dict.fromkeys(("Lifetime", "Lifetimes"), "ledger.lifetimes"),
     **dict.fromkeys(("LogWriter", "record", "scope", "step"), "recording"),
 }

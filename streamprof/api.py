@@ -1,6 +1,8 @@
 """The public classes and functions that join layers: a snapshot here can draw itself."""
 
+import warnings
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import astuple
 
@@ -16,6 +18,9 @@ from streamprof.pipeline.operators import watch_operators
 from streamprof.pipeline.questions import everything, figures, new_collector
 from streamprof.readers.io.source import ReadOptions
 from streamprof.snapshot.operators import OperatorTable
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 class Snapshot(plain.Snapshot):
@@ -54,16 +59,50 @@ def replay(
     until: str | int | None = None,
     module: str | None = None,
     memory_space: int = 0,
+    step: int | None = None,
 ) -> Snapshot:
     """Reads a trace of any supported format, or a saved snapshot, and returns its snapshot.
 
     Pass a `collector` to have your own handlers see the events. `until` is a time such as
     "500ms", or a number of nanoseconds. `module` and `memory_space` choose within compiled input.
+    With `step`, the peaks are that step's, and later steps are not read.
     """
     options = ReadOptions(module=module, memory_space=memory_space)
-    driver = Driver(Input(path, options), collector or Collector(), until=until)
+    driver = Driver(Input(path, options), collector or Collector(), until=until, step=step)
     found = driver.run(accept_saved=collector is None)
     return found if isinstance(found, Snapshot) else Snapshot(*astuple(found))
+
+
+def tensors(
+    path: AnyPath,
+    *,
+    at: str | int = "peak",
+    step: int | None = None,
+    by: str | None = None,
+    device: str | None = None,
+    rank: int | None = None,
+    top: int | None = None,
+    sql: str | None = None,
+    module: str | None = None,
+    memory_space: int = 0,
+) -> "pyarrow.Table":
+    """The tensors that are live at a moment, largest first, from any input or a folder of ranks.
+
+    `at` is "peak", "end", a time such as "500ms" or nanoseconds, or "all" for every lifetime; with
+    `step`, they are that step's. `by` adds them up by a column. `sql` is a query on the whole
+    table `tensors` instead. A wrong argument raises `ValueError`, and lost input gives a warning.
+    """
+    from streamprof.query.opening import open_table
+    from streamprof.query.question import Question
+
+    question = Question(at, step, by, device, rank, top, sql)
+    options = ReadOptions(module=module, memory_space=memory_space)
+    with open_table(path, options, rank=rank, jobs=1, with_events=False) as table:
+        if not table.repairs.complete:
+            lost = "; ".join(table.repairs.warnings[:3])
+            warnings.warn(f"part of {path} was lost: {lost}", stacklevel=2)
+        found = table.sql(question.plan(table).query)
+    return found if sql is None or not top else found.slice(0, top)
 
 
 def ops(

@@ -16,6 +16,7 @@ import orjson
 from streamprof.base.errors import OutputError
 
 STDOUT = "standard output"
+SCRATCH = "a temporary file (TMPDIR sets the folder)"
 _OUR_SIGN = re.compile(rb'\A\{(?:"version":\d+,)?"generator":"streamprof |<!-- streamprof ')
 
 
@@ -82,8 +83,14 @@ def write_atomically(path: Path, content: bytes) -> None:
 @contextmanager
 def scratch_file() -> Iterator[IO[bytes]]:
     """A temporary file for what does not fit in memory. It has no name, so it never lingers."""
-    with (
-        writing("a temporary file (TMPDIR sets the folder)"),
-        tempfile.TemporaryFile(prefix="streamprof-") as file,
-    ):
+    with writing(SCRATCH), tempfile.TemporaryFile(prefix="streamprof-") as file:
         yield file
+
+
+@contextmanager
+def scratch_folder(within: Path | None = None) -> Iterator[Path]:
+    """For temporary files that a library opens by name."""
+    with writing(within or SCRATCH):
+        folder = tempfile.TemporaryDirectory(prefix=".streamprof-", dir=within)
+    with folder:
+        yield Path(folder.name)

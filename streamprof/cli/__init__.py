@@ -21,6 +21,7 @@ COMMANDS = (
     "replay",
     "diagnose",
     "report",
+    "tensors",
     "flow",
     "ops",
     "heap",

@@ -64,6 +64,10 @@ Strict = Annotated[bool, typer.Option("--strict", help="Exit 1 if any input had 
 Until = Annotated[
     str | None, time_option("--until", help="Stop at this trace time, such as 500ms.")
 ]
+StepNumber = Annotated[
+    int | None,
+    typer.Option("--step", metavar="N", help="Take this step's peak, and stop after it."),
+]
 Capacity = Annotated[
     int | None, size_option("--capacity", help="What a device can hold, such as 24GiB.")
 ]
@@ -122,13 +126,17 @@ def load(
     options: ReadOptions | None = None,
     *,
     until: str | None = None,
+    step: int | None = None,
     periodic: Periodic | None = None,
     accept_saved: bool = False,
 ) -> Snapshot:
     """Replays a command's input, with a progress bar."""
+    if until is not None and step is not None:
+        raise typer.BadParameter("--until and --step each say where to stop; give only one")
     with progress_bar(file) as progress:
         input = Input(file, options, progress)
-        driver = Driver(input, collector or new_collector(), until=until, periodic=periodic)
+        collector = collector or new_collector()
+        driver = Driver(input, collector, until=until, step=step, periodic=periodic)
         return driver.run(accept_saved=accept_saved)
 
 

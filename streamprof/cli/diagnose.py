@@ -9,6 +9,7 @@ def command(
     file: common.File,
     capacity: common.Capacity = None,
     until: common.Until = None,
+    step: common.StepNumber = None,
     module: common.Module = None,
     memory_space: common.MemorySpace = 0,
     as_json: common.Json = False,
@@ -17,7 +18,7 @@ def command(
     """Say why memory ran out or grows, and what to change."""
     options = ReadOptions(module=module, memory_space=memory_space)
     collector = new_collector(capacity=capacity)
-    snapshot = common.load(file, collector, options, until=until, accept_saved=until is None)
+    snapshot = common.load(file, collector, options, until=until, step=step, accept_saved=True)
     if as_json:
         common.print_json(
             {

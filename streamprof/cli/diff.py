@@ -13,7 +13,14 @@ def command(
     before: Annotated[
         str, typer.Argument(metavar="A", help="The earlier run: a trace or a saved snapshot.")
     ],
-    after: Annotated[str, typer.Argument(metavar="B", help="The later run.")],
+    after: Annotated[
+        str | None,
+        typer.Argument(metavar="B", help="The later run; with two steps, A again if left out."),
+    ] = None,
+    steps: Annotated[
+        list[int] | None,
+        typer.Option("--step", metavar="N", help="Take this step's peak; twice for A's and B's."),
+    ] = None,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="Rows in each table.")] = 5,
     module: common.Module = None,
     memory_space: common.MemorySpace = 0,
@@ -21,15 +28,20 @@ def command(
     strict: common.Strict = False,
 ) -> None:
     """Explain the change in the peak from run A to run B."""
-    comparing.one_standard_input(before, after)
+    if len(steps := steps or []) > 2 or (after is None and len(steps) < 2):
+        raise typer.BadParameter("compare two runs, or two steps: diff A --step 3 --step 3000")
+    files = [before, before if after is None else after]
+    comparing.one_standard_input(*files)
     options = ReadOptions(module=module, memory_space=memory_space)
-    old, new = (common.load(file, options=options, accept_saved=True) for file in (before, after))
-    inputs = [(before, old), (after, new)]
+    sides = list(zip(files, (steps[0], steps[-1]) if steps else (None, None), strict=True))
+    old, new = (common.load(file, options=options, step=n, accept_saved=True) for file, n in sides)
+    names = [file if step is None else f"{file}, step {step}" for file, step in sides]
+    inputs = list(zip(names, (old, new), strict=True))
     diffs = diff_peaks(old, new)
     if as_json:
         common.print_json({"devices": diffs, **comparing.repairs(inputs)})
     else:
-        say(*diff_lines([before, after], diffs, top))
+        say(*diff_lines(names, diffs, top))
         for file, run in inputs:
             if not run.complete:
                 say("", f"INCOMPLETE: part of {file} was lost, so its figures may be too low.")

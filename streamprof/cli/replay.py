@@ -18,6 +18,7 @@ def command(
     every_events: periodic.EveryEvents = None,
     keep: periodic.Keep = None,
     until: common.Until = None,
+    step: common.StepNumber = None,
     top: periodic.Top = 20,
     capacity: common.Capacity = None,
     module: common.Module = None,
@@ -36,6 +37,6 @@ def command(
             schedule = Periodic(partial(folder.write, numbered=True), every, every_events)
     options = ReadOptions(module=module, memory_space=memory_space)
     snapshot = common.load(
-        file, collector, options, until=until, periodic=schedule, accept_saved=True
+        file, collector, options, until=until, step=step, periodic=schedule, accept_saved=True
     )
     periodic.conclude(snapshot, file, folder, as_json, strict)

@@ -27,8 +27,8 @@ _WRITTEN_BY_US: dict[str, Any] = {
 }
 
 
-def _copied(batches: Batches, file: IO[bytes], input: Input) -> Batches:
-    encoder = msgspec.json.Encoder()
+def with_header(batches: Batches, input: Input) -> Batches:
+    """The header of a copy says where its events first came from."""
     begun = False
     for batch in filter(None, batches):
         if not begun:
@@ -40,6 +40,12 @@ def _copied(batches: Batches, file: IO[bytes], input: Input) -> Batches:
                 )
             batch.insert(0, msgspec.structs.replace(header, **_WRITTEN_BY_US))
             begun = True
+        yield batch
+
+
+def _copied(batches: Batches, file: IO[bytes], input: Input) -> Batches:
+    encoder = msgspec.json.Encoder()
+    for batch in with_header(batches, input):
         file.write(encoder.encode_lines(batch))
         yield batch
 

@@ -121,8 +121,15 @@ class Passes(Handler):
         live.batch_listeners.append(self._take_batch)
         live.survivor_listeners.append(self)
         live.device_listeners.append(self._arm)
+        live.restart_listeners.append(self._forget_records)
         self._current = Pass(live.serial, "")
         return self._current
+
+    def _forget_records(self) -> None:
+        self._note_records()
+        self._records.clear()
+        for device in self._live.devices.values():
+            self._arm(device)
 
     def _arm(self, device: DeviceState) -> None:
         record = self._records.get(device, {}).get(self._phase)

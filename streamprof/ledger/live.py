@@ -76,6 +76,7 @@ class LiveState(Handler):
         self.survivor_listeners: list[SurvivorListener] = []
         self.watchers: list[Watcher] = []
         self.device_listeners: list[Callable[[DeviceState], None]] = []  # of each new one
+        self.restart_listeners: list[Callable[[], None]] = []  # of `restart_peaks`
         self.begin_slice: Callable[[int], int] = lambda now: INT64_MAX  # gives the slice's end
 
         self._slice_end = NO_TIME
@@ -291,6 +292,20 @@ class LiveState(Handler):
                 device.levels.append(device.peak_bytes)
         self.saw_use = True
         return True
+
+    def restart_peaks(self) -> None:
+        """Forgets every peak so far. An empty tensor stands for the present level."""
+        self.flush()
+        for listener in self.restart_listeners:
+            listener()
+        for device in self.devices.values():
+            for account in device.accounts.values():
+                account.peak_bytes = account.live_bytes
+            if device.peak_tensor is not None:
+                event, account = TensorProduce(self.clock.now, -1, 0), device.peak_tensor.account
+                device.set_peak(Tensor(event, None, 0, None, self.serial, "", account, self.step))
+        if self.saw_use:
+            self._begin_uses()
 
     def _home(self, event: TensorProduce, node: ScopeNode) -> tuple[ScopeNode, str]:
         """The scope and the device of a tensor whose thread is in `node`."""

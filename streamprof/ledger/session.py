@@ -12,6 +12,7 @@ class SessionHandler(Handler):
     def __init__(self) -> None:
         self.header = Header(LOG_VERSION)
         self.session: Session | None = None
+        self.stopped_early = False  # as the user asked, so the input may well have an end
 
     def on_header(self, event: Header) -> None:
         self.header = event
@@ -34,7 +35,7 @@ class SessionHandler(Handler):
         for field in ("name", "source", "measure", "rank", "world_size", "clock"):
             setattr(snapshot, field, getattr(self.header, field))
         snapshot.session = copy.copy(self.session)
-        if self.session and self.session.status == "unknown":
+        if self.session and self.session.status == "unknown" and not self.stopped_early:
             snapshot.notes.append(
                 "The run never ended in this log: it was killed, or is still running."
             )

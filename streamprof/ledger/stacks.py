@@ -1,5 +1,7 @@
 """The stacks that events cite, and the source line that each one blames."""
 
+from collections.abc import Iterable
+
 from streamprof.base.text import OTHER, shorten
 from streamprof.events import Frame, Stack
 from streamprof.events.frames import blamed_frame, source_line
@@ -53,6 +55,9 @@ class StackTable(Handler):
         self._anomalies.note(
             f"Only the first {MAX_STACKS:,} stacks were kept; the rest are {OTHER}."
         )
+
+    def items(self) -> Iterable[tuple[int, tuple[Frame, ...]]]:
+        return self._stacks.items()
 
     def frames(self, stack: int | None) -> tuple[Frame, ...]:
         """Innermost first; empty without a stack."""

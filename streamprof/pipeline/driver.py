@@ -8,8 +8,10 @@ from streamprof.events import Event, Note
 from streamprof.events.base import NO_TIME
 from streamprof.findings.diagnosis import with_capacity
 from streamprof.ledger.collector import Collector
+from streamprof.ledger.handler import Settings
 from streamprof.pipeline.inputs import Input
-from streamprof.readers import Batches
+from streamprof.pipeline.window import up_to_end_of_step
+from streamprof.readers import Batches, is_table
 from streamprof.snapshot import Snapshot
 
 
@@ -25,7 +27,8 @@ class Periodic:
 class Driver:
     """Takes an input through a collector. Nothing else feeds one.
 
-    `until` is the trace time at which to stop. `through` stands between the two, as an export does.
+    `until` is the trace time at which to stop, and `step` the one whose peak and end are wanted.
+    `through` stands between input and collector, as an export does.
     """
 
     def __init__(
@@ -34,25 +37,34 @@ class Driver:
         collector: Collector,
         *,
         until: str | int | None = None,
+        step: int | None = None,
         periodic: Periodic | None = None,
         through: Callable[[Batches], Batches] = iter,
     ) -> None:
         self.input = input
         self.collector = collector
         self._until = until
+        self._step = step
         self._periodic = periodic
         self._through = through
         self._due: int | None = None  # of the next snapshot by trace time
 
     def run(self, *, accept_saved: bool = False) -> Snapshot:
         """Reads to the end. With `accept_saved`, a result that the input holds will do."""
-        for _ in self.steps(accept_saved and self._until is None and self._periodic is None):
+        accept_saved &= self._until is None and self._step is None and self._periodic is None
+        if self.collector.settings != Settings() and is_table(self.input.path):
+            accept_saved = False  # it has its events too
+        for _ in self.steps(accept_saved):
             pass
         return self.snapshot()
 
     def steps(self, accept_saved: bool = False) -> Iterator[bool]:
         """Feeds one batch at each turn, and says whether it had events."""
-        for batch in self._through(self.input.batches(self.collector.wants_detail, accept_saved)):
+        batches = self.input.batches(self.collector.wants_detail, accept_saved)
+        if self._step is not None:
+            self.collector.session.stopped_early = True
+            batches = up_to_end_of_step(batches, self._step, self.collector.live.restart_peaks)
+        for batch in self._through(batches):
             goes_on = self._feed(self._started(batch))
             yield bool(batch)
             if not goes_on:
@@ -93,6 +105,7 @@ class Driver:
         self._feed_periodically(batch[:stop])
         if stop < len(batch):
             clock.now = max(clock.now, last)
+            self.collector.session.stopped_early = True
             moment = format_moment(last, clock.origin, self.collector.session.header.clock)
             self.collector.feed_batch([Note(f"Stopped at {moment} as asked; the input goes on.")])
         return stop == len(batch)

@@ -42,7 +42,7 @@ class Input:
         with self._opened(options) as source:
             reader = self.format.reader
             if accept_saved and hasattr(reader, "saved"):
-                self.saved = reader.saved(source)
+                self.saved = reader.saved(source, options)
                 if self.saved is not None:
                     return
             batches = read_events(source, self.format, options)

@@ -2,13 +2,13 @@
 
 A reader is a module with `recognise(head) -> bool`, which looks at the first MiB of the content,
 and `read(source, options)`, which yields lists of events in time order. One whose files hold a
-finished result also has `saved(source)`.
+finished result also has `saved(source, options)`.
 """
 
 import importlib
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Format(NamedTuple):
 
 LOG = Format("log", "log")
 _SAVED_SNAPSHOT = Format("snapshot", "saved_snapshot")
+TABLE = Format("table", "table", compiled=True)
 _MXNET_PLAN = Format("mxnet-plan", "mxnet.plan", compiled=True)
 
 # In the order of trial: the surest signs first.
@@ -75,6 +76,7 @@ def _is_reader(found: object) -> bool:
 
 
 def _candidates() -> Iterator[Format]:
+    yield TABLE
     yield _SAVED_SNAPSHOT
     outside = load_plugins(READERS, _is_reader, "a module with recognise and read")
     yield from (Format(name, outside=reader) for name, reader in outside.items())
@@ -104,6 +106,15 @@ def file_of_folder(folder: Path, options: ReadOptions) -> Path:
     from streamprof.readers.xla.dump import find_module_file
 
     return find_module_file(folder, options)
+
+
+def is_table(path: AnyPath) -> bool:
+    """Whether a query can read the file where it lies."""
+    with suppress(OSError):  # its replay reports that
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return bool(TABLE.reader.recognise(file.read(4)))
+    return False
 
 
 def no_plan(name: str) -> InputError:

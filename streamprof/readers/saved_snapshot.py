@@ -17,7 +17,7 @@ def recognise(head: bytes) -> bool:
     return head.lstrip().startswith(b"{") and all(re.search(key, head) for key in _KEYS)
 
 
-def saved(source: Source) -> Snapshot:
+def saved(source: Source, options: ReadOptions) -> Snapshot:
     return decode_snapshot(source.read_all(MAX_BYTES), source.name)
 
 

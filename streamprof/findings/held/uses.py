@@ -158,6 +158,7 @@ class UseBooks(Handler):
         self._live = live
         self.devices: dict[DeviceState, DeviceUses] = {}
         live.batch_listeners.append(self._take_batch)
+        live.restart_listeners.append(self.devices.clear)
 
     def _take_batch(self, device: DeviceState) -> None:
         if device.born and device not in self.devices:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from streamprof.base.text import shorten
 from streamprof.compare.digest import Digest, Unreadable
 from streamprof.pipeline.folders import Folder
-from streamprof.pipeline.parallel.task import digest_file, renamed
+from streamprof.pipeline.parallel.task import Replay, digest_file, renamed, result_of
 
 POOL_FROM_BYTES = 256 * 1024  # less than this is read sooner than a worker starts
 
@@ -44,12 +44,13 @@ def replay_all(
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: FilesDone | None = None,
+    replay: Replay = result_of,
 ) -> Replayed:
     traces, parts = inputs.traces, inputs.parts
     sizes = {str(path): sum(map(_size, (*parts.get(path, ()), path))) for path in traces}
     # The largest first, so that none of them is left to run alone at the end.
     files = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    task = partial(digest_file, wanted_device=device)
+    task = partial(digest_file, wanted_device=device, replay=replay)
     if jobs is None:
         jobs = usable_cores() if sum(sizes.values()) >= POOL_FROM_BYTES else 1
     if scheduler is not None:

@@ -2,6 +2,7 @@
 
 import gc
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from streamprof.base.errors import ForeignError, StreamprofError
@@ -11,6 +12,9 @@ from streamprof.pipeline.driver import Driver
 from streamprof.pipeline.folders import Folder
 from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import new_collector
+from streamprof.snapshot import Snapshot
+
+Replay = Callable[[str], Snapshot]
 
 _TRACE_NAME = re.compile(
     r"(?:\.(?:jsonl|ndjson|pickle|pb|gz|zst)|(?:trace|profile)[^/]*\.json)(?:\.\d+)?$"
@@ -30,11 +34,16 @@ def renamed(folder: Folder, file: Unreadable) -> Unreadable:
     return Unreadable(name, error, file.stray)
 
 
-def digest_file(path: str, wanted_device: str | None) -> Digest | Unreadable:
+def result_of(path: str) -> Snapshot:
+    return Driver(Input(path), new_collector()).run(accept_saved=True)
+
+
+def digest_file(
+    path: str, wanted_device: str | None, replay: Replay = result_of
+) -> Digest | Unreadable:
     """A worker's task. Whatever goes wrong with one file is an answer, so the others count."""
     try:
-        snapshot = Driver(Input(path), new_collector()).run(accept_saved=True)
-        return digest_of(path, snapshot, wanted_device)
+        return digest_of(path, replay(path), wanted_device)
     except StreamprofError as error:
         return refused(path, error)
     except Exception as error:

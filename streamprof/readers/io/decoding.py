@@ -157,6 +157,7 @@ class Decoded:
 
     def __init__(self, blocks: Blocks) -> None:
         self.anomalies: list[Anomaly] = []  # whole once the blocks are exhausted
+        self.is_as_stored = True
         self.blocks = self._unwrap(blocks, MAX_WRAPPERS)
 
     def _unwrap(self, blocks: Blocks, wrappers: int) -> Blocks:
@@ -172,6 +173,7 @@ class Decoded:
         whole = itertools.chain([first], blocks)
         codec = _codec(first[:4]) if wrappers else None
         encoding = _text_encoding(first[:4])
+        self.is_as_stored &= not (codec or encoding)
         if codec:
             report = self.anomalies.append
             pieces = _small_pieces(_zeros_apart(whole, report))

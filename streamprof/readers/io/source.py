@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from streamprof.base.errors import InputError
+from streamprof.base.files import scratch_file
 from streamprof.base.paths import STDIN, display_name, unreadable
 from streamprof.events import Anomaly
 from streamprof.readers.io.decoding import BLOCK_BYTES, Blocks, Decoded
@@ -31,13 +32,15 @@ class ReadOptions:
     heap: bool = False  # of a compiled program, also fill `Source.heap`
     plans: bool = False  # and `Source.plans`
     prefer_module: bool = False  # where a file has both a program and a recording of it
+    quick: bool = False  # even with `detail`, the forms in `events.quick` will do
 
 
 class Source:
     """`head` is the start of the content. Read the whole in one way, and once."""
 
-    def __init__(self, name: str, blocks: Blocks) -> None:
+    def __init__(self, name: str, blocks: Blocks, file: IO[bytes] | None = None) -> None:
         self.name = name
+        self._file = file
         self._decoded = Decoded(blocks)
         self._head_blocks: list[bytes] = []
         self._read_ahead: IO[bytes] | None = None
@@ -72,6 +75,16 @@ class Source:
             scratch.seek(0)
             yield from iter(lambda: scratch.read(BLOCK_BYTES), b"")
         yield from self._decoded.blocks
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """The content as a file, for formats that are read from their end."""
+        if self._file is not None and self._file.seekable() and self._decoded.is_as_stored:
+            yield self._file
+            return
+        with scratch_file() as copy:
+            copy.writelines(self.blocks())
+            yield copy
 
     def read_all(self, limit: int) -> bytes:
         """The whole content, for formats that cannot be streamed."""
@@ -109,6 +122,6 @@ def open_source(path: str | os.PathLike[str], progress: Progress | None = None) 
                 size = Path(path).stat().st_size if Path(path).is_file() else None
             except OSError as error:
                 raise unreadable(name, error) from error
-        source = Source(name, _raw_blocks(file, name, size, progress))
+        source = Source(name, _raw_blocks(file, name, size, progress), file if size else None)
         source.fill_head()
         yield source

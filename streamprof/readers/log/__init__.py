@@ -169,7 +169,7 @@ def _latest_time(events: list[Event], otherwise: int) -> int:
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
-    decoder = LogDecoder(options.detail)
+    decoder = LogDecoder(options.detail and not options.quick)
     for block in source.blocks():
         yield decoder.feed(block)
     yield decoder.finish()

@@ -1,0 +1,84 @@
+"""Writes the file that `readers/table/layout.py` describes, from front to back."""
+
+import zlib
+from typing import IO, Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamprof.base.files import dump_json
+from streamprof.compare.tally import Tally
+from streamprof.export.table import columns
+from streamprof.readers.io.decoding import zstd_module
+from streamprof.readers.table import events
+from streamprof.readers.table.layout import FOOTER_KEY, Attachment, Footer, Repairs, Run
+from streamprof.snapshot import Snapshot
+
+GROUP_BYTES = 2**24  # of rows in memory; about 70,000
+
+_RISING = {*columns.RISING_COLUMNS, *events.RISING_COLUMNS}
+
+
+def _encodings(schema: pa.Schema) -> dict[str, Any]:
+    leaves = []
+    for field in schema:
+        path, type = field.name, field.type
+        while pa.types.is_list(type):
+            path, type = f"{path}.list.element", type.value_type
+        leaves.append(path)
+    return {
+        "compression": "zstd",
+        "store_schema": False,
+        "use_dictionary": [leaf for leaf in leaves if leaf not in (*_RISING, "kind", "lines")],
+        "column_encoding": dict.fromkeys(_RISING.intersection(leaves), "DELTA_BINARY_PACKED"),
+        "write_statistics": [*_RISING.intersection(schema.names), "at_peak", "rank", "file"],
+    }
+
+
+class TableWriter:
+    """Use it in a `with` block, and call `finish` once all is there."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._sink = pa.PythonFile(file, "w")
+        self._parquet = pq.ParquetWriter(
+            self._sink, columns.TENSORS, write_page_checksum=True, **_encodings(columns.TENSORS)
+        )
+        self._rows: list[pa.Table] = []
+        self._bytes = 0
+
+    def __enter__(self) -> "TableWriter":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._parquet.close()
+
+    def add_rows(self, rows: pa.Table) -> None:
+        self._rows.append(rows)
+        self._bytes += rows.nbytes
+        if self._bytes >= GROUP_BYTES:
+            self._write_group()
+
+    def _write_group(self) -> None:
+        if self._rows:
+            self._parquet.write_table(pa.concat_tables(self._rows))
+        self._rows, self._bytes = [], 0
+
+    def attach(self, content: bytes) -> Attachment:
+        offset = self._sink.tell()
+        self._sink.write(content)
+        return Attachment(offset, len(content), zlib.crc32(content))
+
+    def attach_piece(self, run: Run, table: str, piece: pa.Table) -> None:
+        buffer = pa.BufferOutputStream()
+        pq.write_table(piece, buffer, **_encodings(piece.schema))
+        run.tables.setdefault(table, []).append(self.attach(buffer.getvalue().to_pybytes()))
+
+    def attach_document(self, run: Run, name: str, document: object) -> None:
+        run.documents[name] = self.attach(zstd_module().compress(dump_json(document)))
+
+    def finish(self, runs: list[Run], result: Snapshot | Tally, worst: int = 0) -> None:
+        self._write_group()
+        repairs = Repairs(result.complete, result.anomalies, result.warnings)
+        footer = msgspec.json.encode(Footer(runs=runs, worst=worst, repairs=repairs))
+        self._parquet.add_key_value_metadata({FOOTER_KEY: footer})
