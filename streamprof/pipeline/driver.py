@@ -62,8 +62,7 @@ class Driver:
         """Feeds one batch at each turn, and says whether it had events."""
         batches = self.input.batches(self.collector.wants_detail, accept_saved)
         if self._step is not None:
-            self.collector.session.stopped_early = True
-            batches = up_to_end_of_step(batches, self._step, self.collector.live.restart_peaks)
+            batches = up_to_end_of_step(batches, self._step, self.collector)
         for batch in self._through(batches):
             goes_on = self._feed(self._started(batch))
             yield bool(batch)

@@ -1,9 +1,10 @@
 """Narrows a replay to one step: its peak is the peak, and its end is the end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from streamprof.base.errors import InputError
 from streamprof.events import Event, Note, Step
+from streamprof.ledger.collector import Collector
 from streamprof.readers import Batches
 
 
@@ -15,14 +16,15 @@ def no_such_step(number: int, lowest: int | None, highest: int | None) -> InputE
     )
 
 
-def up_to_end_of_step(batches: Batches, number: int, begin: Callable[[], None]) -> Batches:
-    """Calls `begin` once the first step with that number has been taken."""
+def up_to_end_of_step(batches: Batches, number: int, collector: Collector) -> Batches:
+    """Of the first step with that number. `collector` must take each batch before the next."""
     extremes: list[int] = []
     has_begun = False
     for batch in batches:
         taken = 0
         for place, step in _steps(batch):
             if has_begun:
+                collector.session.stopped_early = True
                 yield batch[taken:place]
                 return
             extremes = [min([step.step, *extremes]), max([step.step, *extremes])]
@@ -30,7 +32,7 @@ def up_to_end_of_step(batches: Batches, number: int, begin: Callable[[], None]) 
                 note = Note(f"Peaks are those of step {number}. Later steps were not read.")
                 yield [*batch[: place + 1], note]
                 taken, has_begun = place + 1, True
-                begin()
+                collector.live.restart_peaks()
         yield batch[taken:]
     if not has_begun:
         raise no_such_step(number, min(extremes, default=None), max(extremes, default=None))
