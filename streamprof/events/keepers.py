@@ -19,3 +19,4 @@ class Keeper(Remark, tag="keeper"):
     count: Size | None = None  # of those tensors
     view_bytes: Size | None = None  # what one view shows of the storage that it pins
     per: str = "step"  # or "call" of the model, in a loop without steps
+    stored_from: str | None = None  # the nearest line of the user's that called `stored_in`

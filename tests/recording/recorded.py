@@ -49,6 +49,11 @@ def train(model, steps, batch=4, losses=None):
     return optimizer
 
 
+def records_of(path, kind):
+    records = map(json.loads, path.read_text().splitlines())
+    return [record for record in records if record["ev"] == kind]
+
+
 class Log:
     """`tensors` are the produce records, with what the other records say of each."""
 

@@ -41,7 +41,7 @@ class Models:
 
     def count_older_tensors(self) -> None:
         """Puts what the program already holds into the log."""
-        tensors = _instances(Tensor)
+        tensors = instances(Tensor)
         # A base comes before its views, so that the storage gets its shape.
         for tensor in filter(_has_data, tensors):
             self._storages.track(tensor if tensor._base is None else tensor._base, OLDER)
@@ -52,7 +52,7 @@ class Models:
 
     def label_all(self, origin: Origin) -> None:
         """Names the tensors of every model and optimizer, called yet or not."""
-        found = _instances(Module, Optimizer)
+        found = instances(Module, Optimizer)
         modules = [module for module in found if _is_built(module)]
         children = {id(child) for module in modules for child in module._modules.values()}
         for module in modules:
@@ -66,7 +66,7 @@ class Models:
     @cached_property
     def has_optimizer(self) -> bool:
         """Whether there was one when this was first asked."""
-        return bool(_instances(Optimizer))
+        return bool(instances(Optimizer))
 
     def entered(self, module: Module, caller: ScopePath, origin: Origin) -> ScopePath:
         """The path of a module that is being called."""
@@ -122,7 +122,7 @@ class Models:
         self._searches_left -= 1
         parents = {
             id(child): parent
-            for parent in _instances(Module)
+            for parent in instances(Module)
             if _is_built(parent)
             for child in parent._modules.values()
         }
@@ -195,7 +195,7 @@ def _unwrapped(module: Module) -> Module:
     return module
 
 
-def _instances(*kinds: type) -> list[Any]:
+def instances(*kinds: type) -> list[Any]:
     # `isinstance` would ask lazy proxies for their `__class__`, and wake them.
     return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
 

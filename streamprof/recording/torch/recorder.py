@@ -141,6 +141,7 @@ class Recorder:
 
     def _wind_up(self, tracer: Tracer) -> None:
         self.found_nothing = tracer.storages.last_id == 0
+        tracer.keepers.finish()
         tracer.report_reserved()
         self._journal.close_scopes()
         self._mode.tracer = None

@@ -35,8 +35,8 @@ Places = tuple[int, ...]  # for each frame, its code's id and its instruction
 
 _recordings = itertools.count()
 
-_MODULE_CALL = Module._wrapped_call_impl.__code__
-_BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
+MODULE_CALL = Module._wrapped_call_impl.__code__
+BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 _OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
@@ -74,7 +74,7 @@ def source_of(file: str) -> Source:
 class Site:
     """One place in the program."""
 
-    __slots__ = ("in_optimizer", "lines", "module", "role", "stack", "under_backward_call")
+    __slots__ = ("in_optimizer", "lines", "module", "role", "round", "stack", "under_backward_call")
 
     def __init__(
         self,
@@ -90,6 +90,7 @@ class Site:
         self.under_backward_call = under_backward_call
         self.role = role
         self.stack: int | None = None  # set once a tensor has been born here
+        self.round = 0  # the last in which it ran, if it is outside all modules
 
 
 ENGINE = Site((), (), False, True)  # the autograd engine's own operators
@@ -98,9 +99,10 @@ ENGINE = Site((), (), False, True)  # the autograd engine's own operators
 class Pass:
     """One call of an outermost module."""
 
-    __slots__ = ("has_gradients", "is_training")
+    __slots__ = ("has_gradients", "is_training", "site")
 
-    def __init__(self, is_training: bool) -> None:
+    def __init__(self, is_training: bool, site: Site) -> None:
+        self.site = site
         self.is_training = is_training
         self.has_gradients = False
 
@@ -128,7 +130,8 @@ class Sites:
         self._journal = journal
         self._entered = entered
         self._given = given
-        self._outside = _ModuleCall(Site((), (), False, False), {}, Pass(False))
+        nowhere = Site((), (), False, False)
+        self._outside = _ModuleCall(nowhere, {}, Pass(False, nowhere))
         self._calls: dict[tuple[Site, ScopePath], tuple[Site, dict[Places, Site]]] = {}
         self._codes: dict[int, CodeType] = {}  # so that no other code takes an id in `Places`
         self._known = 0
@@ -139,7 +142,7 @@ class Sites:
 
     def of_operator(self, caller: FrameType | None, in_backward: bool) -> Site:
         """`at`, with a short cut for the engine's own operators."""
-        if in_backward and (caller is None or caller.f_code is _BACKWARD_CALL):
+        if in_backward and (caller is None or caller.f_code is BACKWARD_CALL):
             return ENGINE
         return self.at(caller)
 
@@ -148,7 +151,7 @@ class Sites:
         frame = innermost
         while frame is not None:
             code = frame.f_code
-            if code is _MODULE_CALL:
+            if code is MODULE_CALL:
                 # Reading `f_locals` pins the arguments, which live as long as the call anyway.
                 call = frame.f_locals.get(self._memo) or self._module_call(frame)
                 break
@@ -178,7 +181,7 @@ class Sites:
                 if not lines and not under_backward_call:
                     role = role or roles.of_line(code, frame.f_lineno or 0)
                 lines.append((code.co_name, code.co_filename, frame.f_lineno or 0))
-            elif code is _BACKWARD_CALL:
+            elif code is BACKWARD_CALL:
                 under_backward_call = True
             elif code is _OPTIMIZER_STEP:
                 in_optimizer |= not under_backward_call
@@ -203,13 +206,13 @@ class Sites:
         caller = self.at(frame.f_back)
         outermost = self.current_pass
         path = self._entered(module, caller.module)
-        if outermost is self._outside.outermost:
-            outermost = Pass(vars(module).get("training", False))
-            self._given((variables["args"], variables["kwargs"]))
         known = self._calls.get((caller, path))
         if known is None:
             site = Site(path, caller.lines, False, caller.under_backward_call)
             known = self._calls[caller, path] = site, {}
+        if outermost is self._outside.outermost:
+            outermost = Pass(vars(module).get("training", False), known[0])
+            self._given((variables["args"], variables["kwargs"]))
         call = variables[self._memo] = _ModuleCall(*known, outermost)
         return call
 

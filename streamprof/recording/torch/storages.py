@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import takewhile
 from typing import Any
 
@@ -44,6 +44,7 @@ class Origin(Struct, frozen=True, gc=False):
     category: str | None = None
     preexisting: bool = False
     name: str | None = None
+    site: Hashable = None  # the same for all that one place makes
 
 
 OLDER = Origin(preexisting=True)
@@ -52,10 +53,12 @@ OLDER = Origin(preexisting=True)
 class Tracked(weakref.ref[UntypedStorage]):
     """A live storage. It is in the log while its size is above zero."""
 
-    __slots__ = ("category", "id", "key", "module", "name", "size")
+    __slots__ = ("category", "device", "id", "key", "module", "name", "site", "size")
     key: int
     id: int
     size: int
+    device: str
+    site: Hashable
     name: str
     category: str | None
     module: ScopePath  # of a parameter
@@ -96,7 +99,7 @@ class Storages:
         """The storages behind `tensor`. Those that are new or resized go into the log."""
         found = []
         is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
-        for part in (tensor,) if is_dense else _dense_parts(tensor):
+        for part in (tensor,) if is_dense else dense_parts(tensor):
             try:
                 storage = part.untyped_storage()
                 tracked = self._live.get(storage._cdata)
@@ -155,6 +158,7 @@ class Storages:
                 self._journal.add(TensorRelease(UNSTAMPED, tracked.id))
         self.last_id += 1
         tracked.id, tracked.size = self.last_id, size
+        tracked.device, tracked.site = device, origin.site
         if not tracked.name:
             tracked.name, tracked.category = origin.name or "", origin.category
         if size:
@@ -193,7 +197,7 @@ def _layout(tensor: Tensor | None, size: int) -> tuple[str | None, tuple[int, ..
     return DTYPE_NAMES.get(dtype), tensor.size() if covers else (size // dtype.itemsize,)
 
 
-def _dense_parts(tensor: Any, depth: int = 0) -> Iterator[Tensor]:
+def dense_parts(tensor: Any, depth: int = 0) -> Iterator[Tensor]:
     """The ordinary tensors that hold the memory of a sparse or a wrapping one."""
     if type(tensor) not in PLAIN_TYPES and _has_own_dispatch(tensor):
         if hasattr(tensor, "__tensor_flatten__"):
@@ -205,7 +209,7 @@ def _dense_parts(tensor: Any, depth: int = 0) -> Iterator[Tensor]:
         if _is_fake(tensor) or depth >= _MAX_WRAPPING:
             return
         for member in inner:
-            yield from _dense_parts(member, depth + 1)
+            yield from dense_parts(member, depth + 1)
         if inner:
             return
     if tensor.layout is torch.strided:

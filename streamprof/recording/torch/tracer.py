@@ -19,6 +19,7 @@ from streamprof.events import Operator, Phase, Step, TensorUse
 from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath
 from streamprof.recording.steps import StepCounter
 from streamprof.recording.torch.devices import Gpus, out_of_memory
+from streamprof.recording.torch.keepers.watch import KeeperWatch
 from streamprof.recording.torch.models import Models
 from streamprof.recording.torch.roles import KV_CACHE
 from streamprof.recording.torch.sites import ENGINE, NodeSites, Site, Sites
@@ -67,6 +68,8 @@ class Tracer:
         self.storages = Storages(journal, self._found_device)
         self.models = Models(self.storages)
         self.sites = Sites(journal, self._module_path, self._label_inputs)
+        self.keepers = KeeperWatch(journal, self.storages)
+        self._pass = self.sites.current_pass
         self._phase = ""
         self._before_optimizer = 0  # the last id
         self._tid = thread_id()
@@ -170,6 +173,7 @@ class Tracer:
         self.report_reserved()
         self._steps.begun = True
         self._optimizer_call = None  # in case the last one raised
+        self.keepers.end_round(ends_step=True)
         self._journal.add(Step(UNSTAMPED, self._steps.number))
 
     def optimizer_begins(self) -> None:
@@ -213,6 +217,8 @@ class Tracer:
                 call.category = "activation" if tracked or module else None
                 if not self._steps.begun and self._begins_a_step(tracked, module):
                     self.begin_step()
+                if not site.under_backward_call:
+                    self._count_round(site)
             call.scope = module if user is None else within(user, module)
         else:
             site = self._locate_backward(call, site, node, nodes)
@@ -226,6 +232,16 @@ class Tracer:
         call.site = site
         self._journal.move_to(call.scope, tid)
         return call
+
+    def _count_round(self, site: Site) -> None:
+        if site.module:
+            if self._pass is self.sites.current_pass:
+                return
+            self._pass = self.sites.current_pass
+            site = self._pass.site
+        if site.round == self.keepers.round:
+            self.keepers.end_round()
+        site.round = self.keepers.round
 
     def _phase_outside_backward(self, tracked: bool, module: ScopePath) -> str:
         enabled = torch.is_grad_enabled()
@@ -303,7 +319,8 @@ class Tracer:
                 self.models.label_gradient(call.parameter, tensor, self._origin(call, name))
 
     def _origin(self, call: Call, op: str | None) -> Origin:
-        return Origin(call.tid, self.sites.stack_of(call.site), op, call.category, name=call.name)
+        stack = self.sites.stack_of(call.site)
+        return Origin(call.tid, stack, op, call.category, False, call.name, (call.site, op))
 
     def _module_path(self, module: Module, caller: ScopePath) -> ScopePath:
         return self.models.entered(module, caller, self.unseen())

@@ -1,0 +1,236 @@
+"""Turns the paths to a pile's tensors into the keeper that they share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from types import FrameType, TracebackType
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from streamprof.events import Keeper
+from streamprof.recording.torch.keepers.piles import Pile
+from streamprof.recording.torch.keepers.references import (
+    GRAPH,
+    LRU_CACHE,
+    Edge,
+    is_a,
+    shown_bytes,
+)
+from streamprof.recording.torch.keepers.search import Link, Path
+from streamprof.recording.torch.keepers.storing import Store, Tripwire, tripwire_for
+from streamprof.recording.torch.storages import Tracked
+
+_KINDS = "cycle exception graph view cache hook default closure container"
+_MOST_IDS = 2000
+_MANY_SIBLINGS = 4
+EVERY = Edge("every")
+
+Route = tuple[Edge, ...]
+
+
+@dataclass
+class Holding:
+    """What one keeper holds. It refers to none of the program's objects but through `tripwire`."""
+
+    route: Route
+    routes: list[Route]  # those that `route` stands for
+    path: str
+    piles: list[Pile]
+    kinds: Counter[str]  # the bytes to which each applies
+    size: int
+    view_bytes: int | None = None
+    tripwire: Tripwire | None = None
+    store: Store | None = None
+    is_cache: bool = False  # of keys and values, or a tensor that is regrown
+
+    @property
+    def name(self) -> str:
+        return text_of(self.route)
+
+    def event(self) -> Keeper:
+        for pile in self.piles:
+            pile.prune()
+        tensors = [tracked for pile in self.piles for tracked in pile.tensors]
+        devices: Counter[str] = Counter()
+        for tracked in tensors:
+            devices[tracked.device] += tracked.size
+        kinds, store = self.kinds.copy(), self.store
+        if store is not None and store.in_hook:
+            kinds["hook"] = self.size
+        # A kind that applies to most of the bytes is surer than a rarer one.
+        order = sorted(kinds, key=lambda k: (2 * kinds[k] < self.size, _KINDS.split().index(k)))
+        return Keeper(
+            self.name,
+            tuple(p.cohorts[-1].tensors[0].id for p in self.piles[:_MOST_IDS] if p.cohorts),
+            tuple(order),
+            stored_at=store and store.at,
+            stored_in=store and store.function,
+            path=self.path,
+            device=max(devices, key=devices.__getitem__, default="cpu"),
+            bytes=sum(devices.values()),
+            count=len(tensors),
+            view_bytes=self.view_bytes,
+            stored_from=store and store.called_from,
+        )
+
+
+def text_of(route: Iterable[Edge]) -> str:
+    return "".join(map(str, route))
+
+
+def holdings(piles: Iterable[Pile], paths: dict[int, Path]) -> list[Holding]:
+    """The largest first."""
+    found = []
+    for pile in piles:
+        traced = [(t, paths[t.key]) for t in pile.witnesses() if t.key in paths]
+        if holding := _holding(pile, traced):
+            found.append(holding)
+    found = _merged(found, lambda holding: holding.route)
+    found = _merged(found, lambda h: tuple(EVERY if _is_index(e) else e for e in h.route))
+    found = _merged(found, lambda h: h.route[:-1] if h.is_cache and h.route[1:] else id(h))
+    return _merged(found, lambda holding: _container_of(holding) or id(holding), _MANY_SIBLINGS)
+
+
+def joined_by_store(found: list[Holding]) -> list[Holding]:
+    """One line that fills several entries of a container has one keeper."""
+
+    def key(holding: Holding) -> Hashable:
+        place = _container_of(holding), holding.store
+        return place if all(place) else id(holding)
+
+    return _merged(found, key)
+
+
+def _container_of(holding: Holding) -> Route:
+    return holding.route[:-1] if holding.route[-1].style == "item" else ()
+
+
+def _is_index(edge: Edge) -> bool:
+    """Layers in an `nn.Sequential` are attributes with a number for a name."""
+    return edge.style != "root" and str(edge.key).isdecimal()
+
+
+def _holding(pile: Pile, traced: list[tuple[Tracked, Path]]) -> Holding | None:
+    in_cycles = [each for each in traced if each[1].cycle]
+    if 2 * len(in_cycles) > len(traced):
+        traced, depth = in_cycles, 1
+    else:
+        traced, depth = _shared(traced, 1 if pile.is_regrown else 2)
+    if not depth:
+        return None
+    tracked, path = traced[0]
+    if is_a(path.links[-1].target, Parameter) and pile.steps < 2:  # a model is being built
+        return None
+    depth = _trimmed(path.links, depth)
+    route = tuple(link.edge for link in path.links[:depth]) + path.cycle
+    size = sum(each.size for each in pile.tensors)
+    view = _view_bytes(path.links, tracked.size)
+    kinds = _kinds(path, depth) | ({"view"} if view is not None else set())
+    return Holding(
+        route,
+        [route],
+        text_of(link.edge for link in path.links),
+        [pile],
+        Counter(dict.fromkeys(kinds, size)),
+        size,
+        view,
+        tripwire_for(path, depth, pile.is_regrown),
+        is_cache=pile.is_regrown or tracked.category == "kv_cache",
+    )
+
+
+def _shared(
+    traced: list[tuple[Tracked, Path]], fewest: int
+) -> tuple[list[tuple[Tracked, Path]], int]:
+    """Follows the steps that most paths share. Returns those paths, and how far they agree."""
+    depth = 0
+    while True:
+        ways: dict[tuple[Edge, int], list[tuple[Tracked, Path]]] = {}
+        for each in traced:
+            for link in each[1].links[depth : depth + 1]:
+                ways.setdefault((link.edge, id(link.target)), []).append(each)
+        most = max(ways.values(), key=len, default=[])
+        if len(most) < fewest or (depth and 2 * len(most) <= len(traced)):
+            break
+        traced, depth = most, depth + 1
+    # In a linked list, the paths part by the same step that led there.
+    onward = {edge for edge, _ in ways if edge.style == "attribute"}
+    while depth > 1 and traced[0][1].links[depth - 1].edge in onward:
+        depth -= 1
+    return traced, depth
+
+
+def _trimmed(links: list[Link], depth: int) -> int:
+    """Ends a keeper before a graph, at a cached function, and with a step that has a name."""
+    for place, link in enumerate(links[:depth]):
+        if link.edge == GRAPH:
+            depth = place
+            break
+        if type(link.target) is LRU_CACHE:
+            return place + 1
+    while links[depth - 1].edge.style == "hidden":
+        depth -= 1
+    return depth
+
+
+def _view_bytes(links: Sequence[Link], size: int) -> int | None:
+    if any(link.edge == GRAPH for link in links):
+        return None
+    shown = next((n for link in links if (n := shown_bytes(link.target)) is not None), size)
+    return shown if 2 * shown <= size else None
+
+
+def _kinds(path: Path, depth: int) -> set[str]:
+    kinds = {"cycle"} if path.cycle else set()
+    for edge, target in path.links:
+        if edge.style in ("graph", "closure", "default"):
+            kinds.add(edge.style)
+        if type(target) is LRU_CACHE:
+            kinds.add("cache")
+        if is_a(target, (BaseException, TracebackType, FrameType)):
+            kinds.add("exception")
+        if edge.style == "attribute" and str(edge.key).endswith("_hooks"):
+            kinds.add("hook")
+    if not path.cycle and not is_a(path.links[depth - 1].target, (Tensor, LRU_CACHE)):
+        kinds.add("container")
+    return kinds or {"container"}
+
+
+def _merged(
+    found: list[Holding], key: Callable[[Holding], Hashable], fewest: int = 2
+) -> list[Holding]:
+    groups: dict[Hashable, list[Holding]] = {}
+    for holding in sorted(found, key=lambda holding: -holding.size):
+        groups.setdefault(key(holding), []).append(holding)
+    result = []
+    for group in groups.values():
+        size = sum(holding.size for holding in group)
+        is_one = len({holding.route for holding in group}) == 1
+        if len(group) < fewest or (not is_one and group[0].size > 0.9 * size):
+            result += group
+            continue
+        first = group[0]
+        first.route = _common_route([holding.route for holding in group])
+        first.routes = list(dict.fromkeys(route for each in group for route in each.routes))
+        first.piles = [pile for holding in group for pile in holding.piles]
+        first.kinds = sum((holding.kinds for holding in group), Counter())
+        first.size = size
+        result.append(first)
+    return sorted(result, key=lambda holding: -holding.size)
+
+
+def _common_route(routes: list[Route]) -> Route:
+    common = []
+    for edges in zip(*routes, strict=False):
+        if len(set(edges)) == 1:
+            common.append(edges[0])
+        elif all(edge.style in ("item", "every") or _is_index(edge) for edge in edges):
+            common.append(EVERY)
+        else:
+            break
+    while common[-2:] == [EVERY, EVERY]:
+        common.pop()
+    return tuple(common)

@@ -1,0 +1,122 @@
+"""Notices the sites whose tensors survive round after round of the program's loop."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from streamprof.recording.torch.storages import Tracked
+
+_STATE = ("parameter", "buffer", "optimizer")
+_AGAIN = 8  # a pile is looked at again once it is so many times as high
+
+
+class Bar(NamedTuple):
+    """What makes a pile worth a search: tensors of so many steps or rounds, or so many rises."""
+
+    steps: int
+    rounds: int
+    rises: int
+
+
+class Cohort(NamedTuple):
+    """The tensors that one site left behind in one round, the largest first."""
+
+    round: int
+    step: int
+    tensors: list[Tracked]
+
+
+class Pile:
+    def __init__(self, bar: Bar) -> None:
+        self.cohorts: list[Cohort] = []
+        self.bar = bar
+        self.rises = 0  # rounds in a row whose tensor was larger than the one before
+        self.gap = 1  # rounds between the last two cohorts
+        self._last = (0, 0)  # the round and size of the last cohort
+        self._prune_at = 0
+        self._was_searched = False
+
+    def add(self, cohort: Cohort) -> bool:
+        """Says whether that takes the pile over its bar."""
+        (before, smaller), size = self._last, cohort.tensors[0].size
+        self.rises = self.rises + 1 if size > smaller > 0 else 0
+        self.gap = cohort.round - before if smaller else 1
+        self._last = cohort.round, size
+        self.cohorts.append(cohort)
+        if len(self.cohorts) < self._prune_at:
+            return False
+        self.prune()
+        self._prune_at = len(self.cohorts) * 9 // 8
+        return self.is_high()
+
+    def prune(self) -> None:
+        for cohort in self.cohorts:
+            cohort.tensors[:] = [t for t in cohort.tensors if t.size and t() is not None]
+        self.cohorts = [cohort for cohort in self.cohorts if cohort.tensors]
+
+    def is_high(self) -> bool:
+        rounds, bar = len(self.cohorts), self.bar
+        if rounds >= bar.rounds or (rounds and self.rises >= bar.rises):
+            return True
+        return rounds >= bar.steps and self.steps >= bar.steps
+
+    def raise_bar(self, was_explained: bool) -> None:
+        """A first search may come so early that the loop's variables hold half of the pile."""
+        factor = _AGAIN if was_explained or self._was_searched else 1
+        now = (self.steps if self.steps > 1 else 0, len(self.cohorts), self.rises)
+        self.bar = Bar(*(max(a, factor * b + 1) for a, b in zip(self.bar, now, strict=True)))
+        self._was_searched = True
+
+    @property
+    def steps(self) -> int:
+        return len({cohort.step for cohort in self.cohorts})
+
+    @property
+    def is_regrown(self) -> bool:
+        """It keeps one tensor, which gets larger."""
+        return self.rises > 0 and len(self.cohorts) < min(3, self.rises + 1)
+
+    @property
+    def tensors(self) -> list[Tracked]:
+        return [tracked for cohort in self.cohorts for tracked in cohort.tensors]
+
+    def witnesses(self) -> list[Tracked]:
+        """A few of its tensors. The loop's own variables also hold the newest, so not those."""
+        if self.is_regrown:
+            return self.cohorts[-1].tensors[:1]
+        by_step = list({cohort.step: cohort for cohort in self.cohorts}.values())
+        cohorts = by_step if len(by_step) > 2 else self.cohorts
+        older = cohorts[: max(2, len(cohorts) - 2)]
+        chosen = older if len(older) <= 5 else [*older[:2], older[len(older) // 2], *older[-2:]]
+        return [cohort.tensors[0] for cohort in chosen]
+
+
+class Piles:
+    def __init__(self, bar: Bar) -> None:
+        self._bar = bar
+        self._piles: dict[Hashable, Pile] = {}
+        self._sweep_at = 1024
+
+    def add(self, survivors: list[Tracked], round: int, step: int) -> list[Pile]:
+        """Takes what a round has left behind. Returns the piles that are now over their bar."""
+        by_site: dict[Hashable, list[Tracked]] = {}
+        for tracked in survivors:
+            if tracked.site and tracked.size and tracked.category not in _STATE:
+                by_site.setdefault(tracked.site, []).append(tracked)
+        if len(self._piles) > self._sweep_at:
+            self._sweep()
+        high = []
+        for site, tensors in by_site.items():
+            if len(tensors) > 1:
+                tensors.sort(key=lambda tracked: -tracked.size)
+            pile = self._piles.get(site) or self._piles.setdefault(site, Pile(self._bar))
+            if pile.add(Cohort(round, step, tensors)):
+                high.append(pile)
+        return high
+
+    def _sweep(self) -> None:
+        for pile in self._piles.values():
+            pile.prune()
+        self._piles = {site: pile for site, pile in self._piles.items() if pile.cohorts}
+        self._sweep_at = 1024 + 2 * len(self._piles)

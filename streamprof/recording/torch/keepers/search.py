@@ -1,0 +1,273 @@
+"""Finds the shortest path of references from the program's variables to each wanted storage."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, UntypedStorage
+from torch._C import DisableTorchFunction
+
+from streamprof.recording.torch.keepers import references
+from streamprof.recording.torch.keepers.references import ATOMS, GRAPH, HIDDEN, Edge, is_a
+from streamprof.recording.torch.keepers.variables import Root, roots, user_modules
+from streamprof.recording.torch.models import instances
+
+MEMORY = (Tensor, UntypedStorage)
+_WIDEST_CLIMB = 48  # the collector compares every reference in the process with each of these
+_SKIPPED = 3  # objects without a name, such as a closure's tuple and its cell
+
+
+class Link(NamedTuple):
+    edge: Edge
+    target: Any
+
+
+class Path(NamedTuple):
+    links: list[Link]
+    owner: CodeType | dict[str, Any] | None = None  # of the variable that it starts with
+    cycle: tuple[Edge, ...] = ()  # from its start back to there, if nothing else holds that
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """A collection would run the program's finalizers, and take the cycles that we look for."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with DisableTorchFunction():
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Walk:
+    """Breadth first. It stays out of modules and classes that are not the user's."""
+
+    def __init__(self, own_modules: Collection[str], deadline: float) -> None:
+        self._own_modules = own_modules
+        self._deadline = deadline
+        self.seen: dict[int, tuple[Any, int | None]] = {}  # by id, each with its holder's id
+        self.is_cut_short = False
+        self._names: dict[int, dict[int, Edge]] = {}
+
+    def memory_below(self, starts: Iterable[Any]) -> Iterator[tuple[Any, UntypedStorage]]:
+        seen, referents, is_node = self.seen, references.referents, references.is_node
+        queue: deque[Any] = deque()
+        last_resort: deque[Any] = deque()
+        for start in starts:
+            if id(start) not in seen:
+                seen[id(start)] = start, None
+                (last_resort if _is_bounded(start) else queue).append(start)
+        while queue or last_resort:
+            if perf_counter() > self._deadline:
+                self.is_cut_short = True
+                return
+            thing = (queue or last_resort).popleft()
+            holder = id(thing)
+            if issubclass(type(thing), MEMORY):
+                for storage in references.storages_of(thing):
+                    yield thing, storage
+            elif is_node(thing) and (entry := seen[holder][1]) and is_node(seen[entry][0]):
+                holder = entry  # a graph is one step of a path, however deep
+            for child in referents(thing):
+                kind = type(child)
+                if id(kind) in ATOMS or id(child) in seen:
+                    continue
+                if issubclass(kind, (dict, type, ModuleType)) and self.is_foreign(child):
+                    continue
+                seen[id(child)] = child, holder
+                (last_resort if _is_bounded(child) else queue).append(child)
+
+    def is_foreign(self, thing: Any) -> bool:
+        name = module_name(thing)
+        return name is not None and name not in self._own_modules
+
+    def links_to(self, end: Any) -> tuple[Any, list[Link]]:
+        """Where the walk began that reached `end`, and the named steps from there."""
+        chain: list[Any] = []
+        place: int | None = id(end)
+        while place is not None:
+            thing, place = self.seen[place]
+            chain.append(thing)
+        chain.reverse()
+        return chain[0], self.named(chain)
+
+    def named(self, chain: list[Any]) -> list[Link]:
+        links: list[Link] = []
+        at = 0
+        while at < len(chain) - 1:
+            if references.is_node(chain[at]):
+                return [*links, Link(HIDDEN, chain[-1])]
+            names = self._names_in(chain[at])
+            ahead = range(min(at + _SKIPPED, len(chain) - 1), at, -1)
+            at = next((later for later in ahead if id(chain[later]) in names), at + 1)
+            default = GRAPH if references.is_node(chain[at]) else HIDDEN
+            links.append(Link(names.get(id(chain[at]), default), chain[at]))
+        return links
+
+    def _names_in(self, thing: Any) -> dict[int, Edge]:
+        if id(thing) not in self._names:
+            pairs = [(id(child), edge) for edge, child in references.named(thing)]
+            self._names[id(thing)] = dict(reversed(pairs))
+        return self._names[id(thing)]
+
+
+def _is_bounded(thing: Any) -> bool:
+    """Such a queue may hold the same tensors, but it is not what makes them pile up."""
+    return type(thing) is deque and thing.maxlen is not None
+
+
+def module_name(thing: Any) -> str | None:
+    """That of a module, of its globals or of a class; None for anything else."""
+    if is_a(thing, ModuleType):
+        thing = references.namespace_of(thing)
+    if type(thing) is dict:
+        name = thing.get("__name__") if "__spec__" in thing else None
+    elif is_a(thing, type):
+        name = references.namespace_of(thing).get("__module__", "builtins")
+    else:
+        return None
+    return name if name is None or type(name) is str else ""
+
+
+def find_paths(wanted: Collection[int], seconds: float) -> dict[int, Path]:
+    """By the storages' keys. Call it `undisturbed`, and drop the paths soon: they hold objects."""
+    began, modules = perf_counter(), user_modules()
+    known, obscure = roots(modules)
+    walk = Walk(modules, began + seconds / 2)
+    starts = [root for root in known if not walk.is_foreign(root.value)]
+    paths = _paths_from(starts, wanted, walk)
+    if missing := {key for key in wanted if key not in paths}:
+        climb = _Climb(modules, [*obscure, *known[::-1]], began + seconds)
+        paths |= climb.paths(missing, walk.seen.keys() if not walk.is_cut_short else ())
+    return paths
+
+
+def _paths_from(starts: list[Root], wanted: Collection[int], walk: Walk) -> dict[int, Path]:
+    by_id = {id(root.value): root for root in reversed(starts)}
+    paths: dict[int, Path] = {}
+    for thing, storage in walk.memory_below(root.value for root in starts):
+        key = storage._cdata
+        if key in wanted and key not in paths:
+            start, links = walk.links_to(thing)
+            root = by_id[id(start)]
+            paths[key] = Path([Link(Edge("root", root.name), start), *links], root.owner)
+            if len(paths) == len(wanted):
+                break
+    return paths
+
+
+class _Climb:
+    """Goes up from the tensors that no variable of the user's reaches.
+
+    It ends at a library's globals, in a cycle that only the collector frees, or at an object that
+    native code holds.
+    """
+
+    def __init__(self, modules: Collection[str], variables: list[Root], deadline: float) -> None:
+        self._modules = modules
+        self._variables = variables
+        self._deadline = deadline
+        self._above: dict[int, Any] = {}  # the only place where we hold what we pass
+
+    def paths(self, wanted: set[int], passed: Collection[int]) -> dict[int, Path]:
+        self._find_tensors(wanted, passed)
+        is_closed = self._rise()
+        garbage = self._garbage() if is_closed else []
+        walk = Walk(self._modules, self._deadline)
+        paths = _paths_from(self._tops(), wanted, walk)
+        for start in sorted((self._above[place] for place in garbage), key=_is_builtin):
+            if wanted <= paths.keys():
+                break
+            if cycle := self._cycle_through(start):
+                root = Root(references.class_name(type(start)), start, None)
+                for key, path in _paths_from([root], wanted, walk).items():
+                    paths.setdefault(key, path._replace(cycle=cycle))
+        return paths
+
+    def _find_tensors(self, wanted: set[int], passed: Collection[int]) -> None:
+        walk = Walk((), self._deadline)
+        tensors = [tensor for tensor in instances(Tensor) if id(tensor) not in passed]
+        for thing, storage in walk.memory_below(reversed(tensors)):
+            if storage._cdata in wanted and len(self._above) < _WIDEST_CLIMB // 2:
+                start = walk.links_to(thing)[0]
+                self._above[id(start)] = start
+
+    def _rise(self) -> bool:
+        """Says whether it found every holder."""
+        named = {id(root.value) for root in self._variables}
+        level, is_closed, longest = tuple(self._above.values()), True, 0.0
+        while level:
+            began = perf_counter()
+            if began + 2 * longest > self._deadline:
+                return False
+            holders = gc.get_referrers(*level)
+            ours = {id(level), id(self._above), *self._above}
+            new = [holder for holder in holders if id(holder) not in ours]
+            del holders
+            self._above.update({id(holder): holder for holder in new})
+            level = tuple(h for h in new if id(h) not in named and module_name(h) is None)
+            is_closed &= len(level) <= _WIDEST_CLIMB
+            level = level[:_WIDEST_CLIMB]
+            del new
+            longest = max(longest, perf_counter() - began)
+        return is_closed
+
+    def _holders_within(self) -> Counter[int]:
+        children = gc.get_referents(*self._above.values())
+        return Counter(id(child) for child in children if id(child) in self._above)
+
+    def _garbage(self) -> list[int]:
+        """The collector's own test: every reference to them comes from among them."""
+        inside = self._holders_within()
+        ours = 2  # `_above`, and the argument of `getrefcount`
+        held = [p for p in self._above if sys.getrefcount(self._above[p]) > inside[p] + ours]
+        held = [place for place in held if not is_a(self._above[place], Tensor)]
+        alive = set(held)
+        while held:
+            below = {id(child) for child in gc.get_referents(self._above[held.pop()])}
+            held += (below & self._above.keys()) - alive
+            alive.update(held)
+        return [place for place in self._above if place not in alive and inside[place]]
+
+    def _tops(self) -> list[Root]:
+        variables = {id(root.value): root for root in self._variables}
+        inside = self._holders_within()
+        tops, unowned = [], []
+        for place, thing in self._above.items():
+            if is_a(thing, type):
+                tops.append(Root(references.class_name(thing), thing, None))
+            elif (module := module_name(thing)) is not None and type(thing) is dict:
+                own = ((name, value) for name, value in thing.items() if id(value) in self._above)
+                tops += [Root(f"{module}.{name}", value, None) for name, value in own]
+            elif place in variables:
+                tops.append(variables[place])
+            elif not inside[place] and type(thing) is FunctionType:
+                unowned.append(Root(thing.__qualname__, thing, None))
+            elif not inside[place] and not _is_builtin(thing):
+                unowned.append(Root(f"<{references.class_name(type(thing))}>", thing, None))
+        return tops + unowned
+
+    def _cycle_through(self, start: Any) -> tuple[Edge, ...]:
+        chains, seen = deque([[start]]), set()
+        while chains:
+            chain = chains.popleft()
+            for child in gc.get_referents(chain[-1]):
+                if child is start:
+                    return tuple(link.edge for link in Walk((), 0).named([*chain, start]))
+                if id(child) in self._above and id(child) not in seen:
+                    seen.add(id(child))
+                    chains.append([*chain, child])
+        return ()
+
+
+def _is_builtin(thing: object) -> bool:
+    return is_a(thing, Tensor) or module_name(type(thing)) in ("builtins", "collections")

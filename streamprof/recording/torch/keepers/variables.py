@@ -1,0 +1,92 @@
+"""The variables of the running program, read without keeping any alive."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from streamprof.recording.torch.sites import MODULE_CALL, Source, source_of
+
+MODULE_DICT = vars(ModuleType)["__dict__"].__get__  # a lazy module's own `__getattr__` would import
+
+
+class Root(NamedTuple):
+    name: str
+    value: object
+    owner: CodeType | dict[str, Any] | None  # the function of a local, or the globals
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    variables = frame.f_locals
+    copy = dict(variables)
+    # Before 3.13 a frame keeps this snapshot, and so its values. It may be the program's own
+    # `locals()`, which shows in its count of references.
+    is_snapshot = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and sys.getrefcount(variables) == 3:
+        variables.clear()
+        # With nothing to copy, this only tells a trace function not to take the snapshot again.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    return copy
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_modules() -> dict[str, ModuleType]:
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):
+            file = MODULE_DICT(module).get("__file__")
+            is_own = type(file) is str and "-packages" not in file and file.endswith(".py")
+            if name == "__main__" or (is_own and source_of(str(file)) is Source.USER):
+                found[name] = module
+    return found
+
+
+def roots(modules: dict[str, ModuleType]) -> tuple[list[Root], list[Root]]:
+    """Those that a user knows, the most familiar first; and those of PyTorch and of Python."""
+    frames = [frame for top in _innermost_frames() for frame in _outside_modules(top)]
+    known: list[Root] = []
+    obscure: list[Root] = []
+    namespaces = [f.f_globals for f in frames if source_of(f.f_code.co_filename) is Source.USER]
+    namespaces += [MODULE_DICT(modules["__main__"])] if "__main__" in modules else []
+    for namespace in {id(namespace): namespace for namespace in namespaces}.values():
+        known += [
+            Root(name, value, namespace)
+            for name, value in list(namespace.items())
+            if type(name) is str and not name.startswith("__")
+        ]
+    for frame in frames:
+        code = frame.f_code
+        if code.co_flags & inspect.CO_OPTIMIZED:
+            tier = known if source_of(code.co_filename) else obscure
+            tier += [Root(name, value, code) for name, value in variables_of(frame).items()]
+    return known + [Root(name, module, None) for name, module in modules.items()], obscure
+
+
+def _innermost_frames() -> list[FrameType]:
+    """This thread's first."""
+    others = sys._current_frames()
+    del others[threading.get_ident()]  # or this frame would hold itself
+    return [sys._getframe(1), *others.values()]
+
+
+def _outside_modules(innermost: FrameType) -> list[FrameType]:
+    """The outermost first. Inside a model all is `self`, which says less than `model.encoder`."""
+    frames = list(callers(innermost))[::-1]
+    codes = [frame.f_code for frame in frames]
+    end = next((depth for depth, code in enumerate(codes) if code is MODULE_CALL), len(codes))
+    return [frame for frame in frames[:end] if not _is_ours(frame)]
+
+
+def _is_ours(frame: FrameType) -> bool:
+    name = frame.f_globals.get("__name__")
+    return type(name) is str and name.startswith("streamprof.")
