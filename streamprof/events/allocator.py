@@ -1,6 +1,6 @@
 """What the allocator holds beyond live tensors, and what it could not serve."""
 
-from typing import Any
+from typing import Any, Literal
 
 from streamprof.events.base import Address, Remark, Size, TimedEvent
 
@@ -12,6 +12,8 @@ class DeviceInfo(Remark, tag="device"):
     capacity: Size | None = None
     model: str | None = None
     allocator_settings: dict[str, Any] | None = None
+    # "none" if it ran work whose memory was not recorded; "moment" if only one state of it was
+    coverage: Literal["none", "moment"] | None = None
 
 
 class SegmentAlloc(TimedEvent, tag="segment_alloc"):

@@ -49,8 +49,10 @@ class PaddingHandler(Handler):
 
 
 def _padding_of(tensor: Tensor) -> int:
+    """Where the size is the allocator's whole block, the rest of it is slack and no padding."""
     unpadded = tensor.unpadded
-    return 0 if unpadded is None else max(tensor.size - unpadded, 0)
+    is_slack = tensor.event.block == tensor.size
+    return 0 if unpadded is None or is_slack else max(tensor.size - unpadded, 0)
 
 
 @wording("padding")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from streamprof.base.text import shorten
 from streamprof.events import (
     Counters,
+    DeviceInfo,
     OutOfMemory,
     ReleaseComplete,
     ReservedTotal,
@@ -52,6 +53,7 @@ class AllocatorHandler(Handler):
         self._capacity = settings.capacity
         self._reserved: dict[str, ReservedMemory] = {}
         self._unseen: dict[str, int] = {}  # at the latest reading of a device's counters
+        self._coverage: dict[str, str] = {}
         self._failure_counts: Counter[str] = Counter()
         self._first_failures: dict[str, list[FailedRequest]] = defaultdict(list)
         self._latest_failure: dict[str, _Failure] = {}
@@ -64,6 +66,10 @@ class AllocatorHandler(Handler):
         if device not in self._reserved:
             self._reserved[device] = ReservedMemory(self._live, self._live.device(device))
         return self._reserved[device]
+
+    def on_device(self, event: DeviceInfo) -> None:
+        if event.coverage:
+            self._coverage[event.device] = event.coverage
 
     def on_segment_alloc(self, event: SegmentAlloc) -> None:
         self._memory(event.device).reserve(event)
@@ -146,6 +152,8 @@ class AllocatorHandler(Handler):
 
     def report(self, snapshot: Snapshot) -> None:
         snapshot.given_capacity = self._capacity
+        for name, coverage in self._coverage.items():
+            snapshot.devices[name].coverage = coverage
         for name in self._reserved:
             snapshot.devices[name].reserved = self._summary(name, snapshot)
         for name, count in self._failure_counts.items():

@@ -27,3 +27,4 @@ class Device(Struct):
     flow: Flow = field(default_factory=Flow)
     options: list[Option] = []  # the lowest peak first
     phases: list[PhasePeak] = []  # empty if the input marks none
+    coverage: str | None = None  # "none" or "moment", where its peak was not recorded

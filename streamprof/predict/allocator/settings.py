@@ -24,6 +24,8 @@ MODELLED = (
 )
 UNMODELLED = (
     "backend",
+    "expandable_segments_reserve",
+    "expandable_segments_reserve_by_class",
     "garbage_collection_threshold",
     "graph_capture_record_stream_reuse",
     "per_process_memory_fraction",

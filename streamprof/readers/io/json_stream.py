@@ -19,6 +19,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -42,6 +43,9 @@ _ANOMALIES = {
 }
 
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
+_LINE_OF_JSON = re.compile(rb'^[ \t]*(?:\[\s*)?\{\s*"', re.MULTILINE)
+_MOST_JSON_LINES = 100_000
+_WHOLE_ENDING = re.compile(rb'"traceName"\s*:[^{]*\}\s*\Z')
 _EVENT_START = r'\{\s*(?:"args"|(?:"[^{}]{0,4096}?)?"ph")\s*:'
 _NEXT_EVENT = re.compile(_EVENT_START)
 _BETWEEN_EVENTS = re.compile(rf"\}}\s*,\s*(?={_EVENT_START})".encode())
@@ -69,12 +73,29 @@ def opens_trace(head: bytes) -> bool:
     return head.lstrip()[:1] in (b"{", b"[") and _OPENING.search(head) is not None
 
 
+def document_start(head: bytes) -> int:
+    """Where a trace begins after a program's own output, whose lines may be JSON too; else 0."""
+    for found in islice(_LINE_OF_JSON.finditer(head), _MOST_JSON_LINES):
+        start, end = found.start(), head.find(b"\n", found.start())
+        line = head[start : end if end >= 0 else None]
+        if b'"ph"' in line or b'"traceEvents"' in line:
+            return start
+        try:
+            _scan(line.decode("latin-1").lstrip())
+        except _FAILURES:
+            return start
+    return 0
+
+
 class EventStream(Generic[EventT]):
     """One pass over the events of a Chrome trace."""
 
     def __init__(self, source: Source, event_type: type[EventT]) -> None:
         self._name = source.name
-        self._blocks = filter(None, source.blocks())
+        start = document_start(source.head)
+        self._blocks = filter(None, source.blocks(start))
+        self.skipped_lines = len(source.head[:start].strip().splitlines())
+        self.is_bare = False  # the document is only the array
         self._one = msgspec.json.Decoder(event_type, strict=False)
         self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         self._counts: Counter[str] = Counter()
@@ -129,6 +150,7 @@ class EventStream(Generic[EventT]):
             front += block
             if opening := _OPENING.search(front, searched):
                 self._around = bytes(front[: opening.end()])
+                self.is_bare = self._around.lstrip() == b"["
                 return bytes(front[opening.end() :])
             if len(front) > MAX_METADATA_BYTES:
                 raise InputError(
@@ -200,10 +222,15 @@ class EventStream(Generic[EventT]):
             return
         if re.search(rb'"ph"\s*:', back):
             self._counts["trailing_events"] += 1
-        elif _is_cut(self._around.decode("latin-1").lstrip(), 0):
+        elif self._ends_early(bytes(back)):
             self._counts["cut_trace"] += 1
         else:
             self._counts["damaged_metadata"] += 1
+
+    def _ends_early(self, back: bytes) -> bool:
+        """Damage in front of the events may leave a quote or a brace open, and is no cut."""
+        opening = "[" if self.is_bare else '{"": ['
+        return _is_cut(opening + back.decode("latin-1"), 0) and not _WHOLE_ENDING.search(back)
 
 
 def _skip_separator(text: str, start: int) -> int:

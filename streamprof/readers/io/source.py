@@ -17,6 +17,8 @@ from streamprof.snapshot.heap import HeapView
 from streamprof.snapshot.plan import Plans
 
 HEAD_BYTES = 1024 * 1024
+_ZIP = b"PK\x03\x04"
+_MAX_ARCHIVES = 3  # one inside another
 
 Progress = Callable[[int, int | None], None]  # bytes read, and in all if known
 
@@ -67,10 +69,13 @@ class Source:
         """Damage to the compression, known once the content has been read."""
         return self._decoded.anomalies
 
-    def blocks(self) -> Blocks:
-        """The content from its first byte."""
+    def blocks(self, start: int = 0) -> Blocks:
+        """The content from its first byte, or from a later one of the head."""
         while self._head_blocks:
-            yield self._head_blocks.pop(0)
+            block = self._head_blocks.pop(0)
+            if start < len(block):
+                yield block[start:]
+            start = max(start - len(block), 0)
         if scratch := self._read_ahead:
             scratch.seek(0)
             yield from iter(lambda: scratch.read(BLOCK_BYTES), b"")
@@ -124,4 +129,12 @@ def open_source(path: str | os.PathLike[str], progress: Progress | None = None) 
                 raise unreadable(name, error) from error
         source = Source(name, _raw_blocks(file, name, size, progress), file if size else None)
         source.fill_head()
+        for _ in range(_MAX_ARCHIVES):
+            if source.head.startswith(_ZIP):
+                from streamprof.readers.io.archive import member_blocks
+
+                damage = source.anomalies
+                source = Source(name, member_blocks(stack.enter_context(source.seekable()), name))
+                source.anomalies.extend(damage)
+                source.fill_head()
         yield source

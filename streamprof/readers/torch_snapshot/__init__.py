@@ -1,25 +1,22 @@
-"""The pickle that `torch.cuda.memory._dump_snapshot` writes.
+"""What `torch.cuda.memory._snapshot` gives: as a pickle, as JSON, or inside the viewer's page.
 
 The file holds the allocator's final state and the trace that led to it, in any order, so it is read
 in three stages:
 
-1. `document` unpickles it once, moving trace entries and annotations to a temporary file;
+1. `document` reads it once, moving trace entries and annotations to a temporary file;
 2. `survey` works each device's starting state out from its trace and its final state;
 3. `replay` and `annotations` turn all that into events, which `timeline` puts in time order.
 """
 
-import re
 from collections.abc import Iterator
 
 from streamprof.events import Event
 from streamprof.readers.io.source import ReadOptions, Source
-
-# Any binary pickle, and an old one that opens with a global: either deserves its own message.
-_PICKLE = re.compile(rb"\x80[\x02-\x05][\x95}\](cX\x8c\x8a]|c[\w.]+\n[\w.]+\n[(pq)]")
+from streamprof.readers.torch_snapshot.containers import is_json, is_page, is_pickle
 
 
 def recognise(head: bytes) -> bool:
-    return _PICKLE.match(head) is not None
+    return is_pickle(head) or is_json(head) or is_page(head)
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:

@@ -1,4 +1,4 @@
-"""Turns the starts and ends of `record_function` ranges into scopes and steps.
+"""Turns the starts and ends of `record_function` ranges into scopes and steps, and adds phases.
 
 Annotations name no thread, so all of them share one stack of scopes, and an end closes only its
 own scope: those that were opened later may belong to another thread.
@@ -11,14 +11,25 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from streamprof.events import Event, Frame, OutOfMemory, Scope, ScopeFinish, Step, TensorProduce
+from streamprof.events import (
+    Event,
+    Frame,
+    OutOfMemory,
+    Phase,
+    Scope,
+    ScopeFinish,
+    Step,
+    TensorProduce,
+)
 from streamprof.readers.torch_snapshot.document import Document
 from streamprof.readers.torch_snapshot.survey import Survey, timed
+from streamprof.readers.torch_stacks import OPTIMIZER_STEP, Use
 
 MAX_OPEN_SCOPES = 128
 _STAGES = {"START": True, "END": False}
 _PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,18})")
-_OPTIMIZER_STEP = "Optimizer.step#"
+_OPTIMIZER = Use("optimizer")
+_BACKWARD = Use("backward")
 
 
 class Mark(Struct, gc=False):
@@ -73,13 +84,17 @@ def range_names(document: Document, surveys: Iterable[Survey], external: bool) -
 class Scopes:
     """Replaces the marks among events. Those outside `start` to `end` only set the scene."""
 
-    def __init__(self, names: set[str], start: int, end: int, detail: bool) -> None:
+    def __init__(
+        self, names: set[str], uses: dict[int | None, Use], start: int, end: int, detail: bool
+    ) -> None:
+        self._uses = uses
+        self._phase = ""
         self._start, self._end = start, end
         self._detail = detail
         self._open: list[str] = []
         self._shown: list[str] = []
         self._begun = False
-        self._by_optimizer = any(name.startswith(_OPTIMIZER_STEP) for name in names) and not any(
+        self._by_optimizer = any(name.startswith(OPTIMIZER_STEP) for name in names) and not any(
             _PROFILER_STEP.fullmatch(name) for name in names
         )
         self._optimizer: str | None = None  # of several, the first one counts the steps
@@ -100,10 +115,26 @@ class Scopes:
                     events += self._changes(item.time) if self._begun else ()
                     path = self._path()
                 continue
-            if path and (kind is TensorProduce or kind is OutOfMemory):
-                item.scope = path
+            if kind is TensorProduce or kind is OutOfMemory:
+                if item.scope:
+                    item.scope = "/".join([*self._open, item.scope])
+                elif path:
+                    item.scope = path
+                phase, category = self._uses.get(item.stack) or self._use_without_stack()
+                if category and kind is TensorProduce:
+                    item.category = category
+                if phase != self._phase:
+                    self._phase = phase
+                    events.append(Phase(phase))
             events.append(item)
         return events
+
+    def _use_without_stack(self) -> Use:
+        """A GPU's backward thread runs no Python, so it has no stack unless C++ is recorded."""
+        if self._phase in ("forward", "backward"):
+            return _BACKWARD
+        is_stepping = self._open and any(name.startswith(OPTIMIZER_STEP) for name in self._open)
+        return _OPTIMIZER if is_stepping else Use()
 
     def finish(self) -> list[Event]:
         self._open = []
@@ -120,7 +151,7 @@ class Scopes:
                 self._step = int(numbered[1])
         elif name in self._open:
             del self._open[-1 - self._open[::-1].index(name)]
-        if self._by_optimizer and name.startswith(_OPTIMIZER_STEP):
+        if self._by_optimizer and name.startswith(OPTIMIZER_STEP):
             self._optimizer = self._optimizer or name
             finished = not mark.starts and name == self._optimizer and name not in self._open
             if finished and mark.time < self._end:

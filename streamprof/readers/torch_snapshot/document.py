@@ -1,6 +1,7 @@
 """What a snapshot file holds, checked for its shape."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,18 +13,22 @@ from streamprof.base.files import scratch_file
 from streamprof.base.ranges import AddressRanges
 from streamprof.events import Anomaly, Frame
 from streamprof.readers.io.source import Source
+from streamprof.readers.torch_snapshot.containers import is_json, pickle_blocks
 from streamprof.readers.torch_snapshot.framing import Damaged
+from streamprof.readers.torch_snapshot.json_form import JsonReader
 from streamprof.readers.torch_snapshot.memo import Memo
 from streamprof.readers.torch_snapshot.rows import Rows, RowStore
 from streamprof.readers.torch_snapshot.unpickler import CallsCode, Unpickler
 
 MAX_SIZE = 2**56
+HOST = -1  # stands for the host's pinned memory among the devices' numbers
 _REMEDY = "write it with torch.cuda.memory._dump_snapshot"
+_SAVES_TENSORS = re.compile(r"torch\.(?:_utils|storage|nn)\.|collections\.OrderedDict")
 
 # What happened, and whether data was lost.
 _ANOMALIES = {
     "truncated": ("the file is cut off; what it still holds was read", True),
-    "trailing_data": ("bytes follow the end of the pickle, and were not read", True),
+    "trailing_data": ("more follows the end of the snapshot, and was not read", True),
     "missing_segments": ("the file lists no segments, so untouched older blocks are missing", True),
     "missing_allocations": (
         "a trace frees blocks but allocates none, so only the final state counts; "
@@ -67,6 +72,7 @@ class DeviceRecord:
     trace_is_whole: bool = True
     segments: AddressRanges[PoolKey] = field(default_factory=AddressRanges)
     blocks: dict[int, Block] = field(default_factory=dict)  # those in use, by address
+    segments_are_whole: bool = True
 
 
 def pool_name(pool_id: object) -> str | None:
@@ -105,9 +111,7 @@ class Document:
         self.devices: dict[int, DeviceRecord] = defaultdict(DeviceRecord)
         self.annotations: list[Rows] = []
         self.settings: dict[str, Any] | None = None
-        self.segments_are_whole = True
         self.cut = False
-        self.fast_rows = 0  # how many rows took the fast path
         self._counts: Counter[str] = Counter()
         self._details: dict[str, str] = {}
 
@@ -125,12 +129,12 @@ class Document:
         ]
 
     def fill(self, root: dict[Any, Any], cut_key: str | None) -> None:
-        self.segments_are_whole = "segments" in root and cut_key != "segments"
+        segments_are_whole = "segments" in root and cut_key != "segments"
         self.count("missing_segments", "segments" not in root and not self.cut)
         for segment in _items(root.get("segments")):
             if not self._add_segment(segment) and cut_key != "segments":
                 self.count("bad_segment")
-                self.segments_are_whole = False
+                segments_are_whole = False
 
         traces = _items(root.get("device_traces"))
         for index, trace in enumerate(traces):
@@ -141,6 +145,9 @@ class Document:
         if cut_key == "device_traces" or (self.cut and "device_traces" not in root):
             for index, device in self.devices.items():
                 device.trace_is_whole = index < len(traces) - 1
+        for device in self.devices.values():
+            device.segments_are_whole = segments_are_whole
+        self._add_host(root)
 
         annotations = _items(root.get("external_annotations"))
         self.annotations = [item for item in annotations if isinstance(item, Rows)]
@@ -148,10 +155,28 @@ class Document:
         if isinstance(root.get("allocator_settings"), dict):
             self.settings = _settings(root["allocator_settings"])
 
-    def _add_segment(self, segment: object) -> bool:
+    def device_name(self, index: int) -> str:
+        """The file does not say whose it is, but an XPU's allocator has fewer settings."""
+        keys = (self.settings or {}).keys()
+        is_xpu = "PYTORCH_ALLOC_CONF" in keys and "max_split_size" not in keys
+        return "pinned_host" if index == HOST else f"{'xpu' if is_xpu else 'cuda'}:{index}"
+
+    def _add_host(self, root: dict[Any, Any]) -> None:
+        items = (_items(item) or [item] for item in _items(root.get("host_traces")))
+        trace = [rows for item in items for rows in item if isinstance(rows, Rows)]
+        segments = _items(root.get("host_segments"))
+        if trace or segments:
+            added = [self._add_segment(_with_blocks(segment), HOST) for segment in segments]
+            self.count("bad_segment", 0 if self.cut else added.count(False))
+            host = self.devices[HOST]
+            host.trace, host.trace_is_whole = trace, not self.cut
+            host.segments_are_whole = all(added) and "host_segments" in root and not self.cut
+
+    def _add_segment(self, segment: object, index: int | None = None) -> bool:
         if not isinstance(segment, dict):
             return False
-        index, address = _size(segment.get("device", 0)), _unsigned(segment.get("address"))
+        index = _size(segment.get("device", 0)) if index is None else index
+        address = _unsigned(segment.get("address"))
         size, kind = _size(segment.get("total_size")), segment.get("segment_type")
         if index is None or address is None or size is None:
             return False
@@ -177,6 +202,16 @@ class Document:
         return True
 
 
+def _with_blocks(segment: object) -> object:
+    """The host's allocator never splits a segment, so it may list no blocks."""
+    if not isinstance(segment, dict) or "blocks" in segment:
+        return segment
+    size = segment.get("total_size", segment.get("size"))
+    idle = "active_pending_free" if segment.get("active") else "inactive"
+    state = segment.get("state", "active_allocated" if segment.get("allocated") else idle)
+    return segment | {"total_size": size, "blocks": [segment | {"size": size, "state": state}]}
+
+
 def _block(block: dict[Any, Any], whole: int, stream: int) -> Block:
     history = next((item for item in _items(block.get("history")) if isinstance(item, dict)), {})
     size = _size(block.get("requested_size", history.get("real_size")))
@@ -191,27 +226,38 @@ def _block(block: dict[Any, Any], whole: int, stream: int) -> Block:
     )
 
 
-def _unpickle(unpickler: Unpickler, name: str) -> Any:
+def _root(reader: Unpickler | JsonReader, name: str) -> Any:
     try:
-        return unpickler.load()
+        return reader.load()
     except CallsCode as error:
         raise InputError(
             f"{name} is a pickle that would load {str(error)!r}, which streamprof never does; "
-            f"a memory snapshot holds only plain data: {_REMEDY}"
+            + (
+                "it holds tensors, as a model checkpoint does, and no record of memory: "
+                f"for a snapshot, {_REMEDY}"
+                if _SAVES_TENSORS.match(str(error))
+                else f"a memory snapshot holds only plain data: {_REMEDY}"
+            )
         ) from None
     except Damaged as error:
-        raise InputError(f"{name} is a damaged pickle: {error}; copy or write it again") from None
+        raise InputError(
+            f"{name} is a damaged {reader.form}: {error}; copy or write it again"
+        ) from None
 
 
 def _load(document: Document, source: Source) -> None:
-    unpickler = Unpickler(source.blocks(), document.memo, document.rows)
-    root, cut_key = _unpickle(unpickler, source.name), unpickler.open_key
-    document.cut, document.fast_rows = unpickler.cut, unpickler.fast_path.hits
-    document.count("truncated", unpickler.cut)
-    document.count("trailing_data", unpickler.trailing)
+    reader: Unpickler | JsonReader
+    if is_json(source.head):
+        reader = JsonReader(source.blocks(), document.memo, document.rows)
+    else:
+        reader = Unpickler(pickle_blocks(source), document.memo, document.rows)
+    root, cut_key = _root(reader, source.name), reader.open_key
+    document.cut = reader.cut
+    document.count("truncated", reader.cut)
+    document.count("trailing_data", reader.trailing)
     first = root[0] if isinstance(root, list) and root else None
     if root == [] or (isinstance(first, dict) and "total_size" in first):
-        root, cut_key = {"segments": root}, "segments" if unpickler.cut else None
+        root, cut_key = {"segments": root}, "segments" if reader.cut else None
     lists = (root.get(key) for key in ("segments", "device_traces") if isinstance(root, dict))
     known = any(isinstance(value, list | tuple) for value in lists)
     if known:
@@ -219,7 +265,9 @@ def _load(document: Document, source: Source) -> None:
     if document.cut and not document.devices:
         raise InputError(f"{source.name} is cut before its first segment or entry; copy it again")
     if not known:
-        raise InputError(f"{source.name} is a pickle, but no PyTorch memory snapshot; {_REMEDY}")
+        raise InputError(
+            f"{source.name} is a {reader.form}, but no PyTorch memory snapshot; {_REMEDY}"
+        )
     document.memo.forget_containers()
 
 

@@ -21,7 +21,7 @@ _SMALLEST_WINDOW = 2**14
 _LARGEST_WINDOW = 2**19
 _WORTHWHILE_RUN = 4  # fewer records are read faster by the general loop
 _LONGEST_PAUSE = 256
-_MAX_UNREAD_VALUES = 100_000  # of fields that no row keeps, such as user_metadata
+_MAX_UNREAD_VALUES = 100_000  # of fields that no row keeps, such as compile_context
 
 _UNSURE = -(2**31)
 _MEMOIZE = 0x94
@@ -118,6 +118,9 @@ class FastPath:
                 codes = self._inline_codes(column, groups, opcodes, cites)
                 if column.key == "frames" and column.items is not None and len(column.puts) == 1:
                     memoised = self._recall_stacks(groups[column.items], codes)
+                    if column.puts[0] > column.items:  # the list is memoised after its frames
+                        puts.append(_Put([b""] * count, codes, memoised))
+                        memoised = []
                 unsure |= codes == _UNSURE
                 references.append((column.key, cites, slots))
                 if column.key in OBJECTS:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamprof.base.ranges import Range
+from streamprof.base.ranges import AddressRanges, Range
 from streamprof.events import (
     Event,
     Frame,
@@ -15,15 +15,17 @@ from streamprof.events import (
     SegmentAlloc,
     SegmentFree,
     Stack,
+    TensorDeclare,
     TensorProduce,
     TensorRelease,
 )
 from streamprof.events.frames import allocation_name
 from streamprof.events.tensors import OLDER
 from streamprof.readers.torch_snapshot.annotations import Mark, entry_mark
-from streamprof.readers.torch_snapshot.document import Block, Document, PoolKey
+from streamprof.readers.torch_snapshot.document import Block, Document, PoolKey, pool_name
 from streamprof.readers.torch_snapshot.rows import MISSING, Table
 from streamprof.readers.torch_snapshot.survey import Kind, Kinds, Survey, timed, unsigned
+from streamprof.readers.torch_stacks import Use, use_of
 
 _ALLOC, _FREE = int(Kind.ALLOC), int(Kind.FREE)
 
@@ -35,6 +37,7 @@ class Stacks(dict[int, tuple[int | None, str | None]]):
         self._memo = document.memo
         self._ids = count(1)
         self._undefined: list[Event] = []
+        self.uses: dict[int | None, Use] = {}  # by stack id
         self._codes: dict[int, int] = {}  # by a stack's identity, since hashing it is slow
 
     def __missing__(self, code: int) -> tuple[int | None, str | None]:
@@ -43,6 +46,7 @@ class Stacks(dict[int, tuple[int | None, str | None]]):
         if frames and isinstance(frames, tuple) and all(type(f) is Frame for f in frames):
             stack = Stack(next(self._ids), frames)
             self._undefined.append(stack)
+            self.uses[stack.id] = use_of(frames)
             self[code] = (stack.id, allocation_name(frames))
         return self[code]
 
@@ -70,6 +74,9 @@ class DeviceReplay:
         self._waiting: dict[int, int] = {}  # the same, of frees that have not completed
         self._final_ids = {first_id + entry: at for entry, at in survey.final_allocs.items()}
         self.ran_backwards = False
+        # Only where the file has such entries, since following them costs time.
+        self._annotated: set[int] | None = set() if survey.counts[Kind.ANNOTATE] else None
+        self._pools = _LatestPools(survey) if survey.counts[Kind.OOM] else None
 
     def opening(self, t: int) -> list[Event]:
         survey = self._survey
@@ -83,7 +90,7 @@ class DeviceReplay:
         survey, document, final = self._survey, self._document, self._survey.record
         events: list[Event] = []
         mismatches = 0
-        if document.segments_are_whole:
+        if final.segments_are_whole:
             for address, tensor_id in list(self._live.items()):
                 block = final.blocks.get(address) if tensor_id in self._final_ids else None
                 if block is None or block.pending:
@@ -129,9 +136,15 @@ class DeviceReplay:
             self._waiting[address] = tensor.id
             return [tensor, TensorRelease(t, tensor.id, pending=True)]
         self._live[address] = tensor.id
+        self._leave_room_for_a_name(tensor)
         if block.whole is not None:
             self._final_ids[tensor.id] = address
         return [tensor]
+
+    def _leave_room_for_a_name(self, tensor: TensorProduce) -> None:
+        """An annotation can name only a tensor that has no name yet, whatever its operator."""
+        if self._annotated is not None:
+            tensor.name, tensor.op = None, tensor.name
 
     def trace(self, start: int, has_times: bool) -> Iterator[list[Any]]:
         """Without times, an entry's number is its time."""
@@ -195,7 +208,19 @@ class DeviceReplay:
                 events.append(TensorRelease(t, live.pop(address)))
             elif event := self._other(kind, t, address, table[own_id - first_id]):
                 events.append(event)
+        if self._pools or self._annotated is not None or table["user_metadata"].any():
+            self._add_details(events, table, first_id)
         return events
+
+    def _add_details(self, events: list[Any], table: Table, first_id: int) -> None:
+        values, codes = self._document.memo.values, table["user_metadata"].tolist()
+        for event in events:
+            if type(event) is TensorProduce:
+                self._leave_room_for_a_name(event)
+                if (text := values[codes[event.id - first_id]]) and isinstance(text, str):
+                    event.scope = text
+            if self._pools:
+                self._pools.follow(event)
 
     def _evict(self, t: int, address: int) -> Event:
         if address in self._waiting:
@@ -222,6 +247,10 @@ class DeviceReplay:
             return SegmentFree(t, device, address, int(entry["size"]))
         if kind == Kind.USER_DEFINED:
             return entry_mark(self._document, t, entry)
+        values = self._document.memo.values
+        if kind == Kind.ANNOTATE:
+            return self._name(t, address, values[entry["user_metadata"]])
+        pool_id = values[entry["pool_id"]]
         size, free = int(entry["size"]), int(entry["device_free"])
         return OutOfMemory(
             t,
@@ -230,4 +259,36 @@ class DeviceReplay:
             free if free >= 0 else None,
             unsigned(entry["stream"]),
             stack=self._stacks[int(entry["frames"])][0],
+            pool=pool_name(pool_id),
+            pool_inferred=pool_id is None,
         )
+
+    def _name(self, t: int, address: int, text: object) -> TensorDeclare | None:
+        """A block's first annotation becomes its name."""
+        tensor_id, annotated = self._live.get(address), self._annotated or set()
+        if tensor_id is None or tensor_id in annotated or not (text and isinstance(text, str)):
+            return None
+        if len(annotated) > 2 * len(self._live):
+            annotated &= set(self._live.values())
+        annotated.add(tensor_id)
+        self._annotated = annotated
+        return TensorDeclare(t, tensor_id, text)
+
+
+class _LatestPools:
+    """Older entries name no pool. A failed request was in that of its stream's last one."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._segments = AddressRanges(survey.older_segments)
+        self._addresses: dict[int, int] = {}  # of each stream's last allocation
+
+    def follow(self, event: object) -> None:
+        if type(event) is TensorProduce:
+            self._addresses[event.stream or 0] = event.addr or 0
+        elif type(event) is SegmentAlloc:
+            self._segments.add(event.addr, event.size, PoolKey(0, event.pool, None, False))
+        elif type(event) is OutOfMemory and event.pool_inferred:
+            stream = event.stream or 0
+            found = self._segments.at(self._addresses.get(stream, -1))
+            event.pool = found.value.pool if found else None
+            event.pool_inferred = event.pool is not None

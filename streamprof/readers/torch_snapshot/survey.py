@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from streamprof.base.ranges import AddressRanges, Range
 from streamprof.readers.torch_snapshot.document import (
+    HOST,
     MAX_SIZE,
     Block,
     DeviceRecord,
@@ -41,9 +42,10 @@ class Kind(IntEnum):
     SEGMENT_UNMAP = 7
     OOM = 8
     USER_DEFINED = 9
-    SNAPSHOT = 10
-    UNKNOWN = 11
-    BAD = 12
+    ANNOTATE = 10  # a text for a live block
+    SNAPSHOT = 11
+    UNKNOWN = 12
+    BAD = 13
 
 
 def kinds_by_code(document: Document) -> Kinds:
@@ -66,8 +68,9 @@ def unsigned(value: int) -> int:
 
 class Survey:
     def __init__(self, document: Document, index: int, kinds: Kinds) -> None:
-        self.name = f"cuda:{index}"
+        self.name = document.device_name(index)
         self.record: DeviceRecord = document.devices[index]
+        self.is_host = index == HOST
         self._document = document
         self._kinds = kinds
         self.counts = np.zeros(len(Kind), np.int64)
@@ -230,6 +233,8 @@ class Survey:
             and (expandable or (final.addr, final.size) == (address, size))
         ):
             return Range(address, size, final.value._replace(expandable=expandable))
+        if self.is_host:
+            return Range(address, size, PoolKey(stream, pool_name(pool_id), None, False))
         small = size % _LARGE_PAGE if expandable else size <= _SMALL_SEGMENT
         key = PoolKey(stream, pool_name(pool_id), "small" if small else "large", expandable)
         return Range(address, size, key)

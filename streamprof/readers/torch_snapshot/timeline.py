@@ -30,7 +30,7 @@ def snapshot_events(document: Document, detail: bool) -> Iterator[list[Event]]:
     clock: Any = "ns" if spans or end <= 1 else "point"
     yield [
         Header(LOG_VERSION, clock=clock, source="pytorch-snapshot", measure=MEASURE),
-        *(DeviceInfo(survey.name, allocator_settings=document.settings) for survey in surveys),
+        *(_device_info(document, survey, surveys) for survey in surveys),
         *map(Note, _notes(document, surveys, bool(spans))),
         *document.take_anomalies(),
     ]
@@ -48,10 +48,9 @@ def snapshot_events(document: Document, detail: bool) -> Iterator[list[Event]]:
     streams = [replay.trace(start, bool(spans)) for replay in replays]
     if spans:
         streams.append(external_marks(document))
-    scopes = Scopes(range_names(document, surveys, bool(spans)), start, end, detail)
-    has_marks = bool(spans and document.annotations) or any(survey.marks for survey in surveys)
+    scopes = Scopes(range_names(document, surveys, bool(spans)), stacks.uses, start, end, detail)
     for events in _merged(streams):
-        events = scopes.apply(events) if has_marks else events
+        events = scopes.apply(events)
         yield stacks.take_definitions() + document.take_anomalies() + events
     yield scopes.finish()
 
@@ -61,6 +60,14 @@ def snapshot_events(document: Document, detail: bool) -> Iterator[list[Event]]:
     if any(replay.ran_backwards for replay in replays):
         yield [Note("Times that ran backwards were raised to the latest one.")]
     yield list(document.take_anomalies())
+
+
+def _device_info(document: Document, survey: Survey, surveys: list[Survey]) -> DeviceInfo:
+    info = DeviceInfo(survey.name, allocator_settings=None if survey.is_host else document.settings)
+    # A device without entries lay still while the others were recorded.
+    if not any(other.entries > 1 and other.is_host == survey.is_host for other in surveys):
+        info.coverage = "moment"
+    return info
 
 
 def _merged(streams: list[Iterator[list[Any]]]) -> Iterator[list[Any]]:

@@ -12,16 +12,19 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from streamprof.base.text import shorten
-from streamprof.events import Frame
 from streamprof.readers.torch_snapshot.fast_path import FastPath, KnownStack
 from streamprof.readers.torch_snapshot.framing import (
+    MAX_ITEM_BYTES,
     PLAUSIBLE_LENGTH,
+    Cut,
     Damaged,
     unbacked,
     without_frames,
+    without_slot_numbers,
 )
 from streamprof.readers.torch_snapshot.memo import CONTAINER, NOTHING, Memo
-from streamprof.readers.torch_snapshot.rows import NUMBERS, OBJECTS, Rows, RowStore, as_number
+from streamprof.readers.torch_snapshot.records import Records, as_text, is_record
+from streamprof.readers.torch_snapshot.rows import Rows, RowStore
 from streamprof.readers.torch_snapshot.tokens import (
     LONGEST_STACK_BYTES,
     BoundedCache,
@@ -30,36 +33,27 @@ from streamprof.readers.torch_snapshot.tokens import (
 )
 
 HIGHEST_PROTOCOL = 5
-MAX_ITEM_BYTES = 2**26
 MAX_DEPTH = 1000
 _LOOKAHEAD = 2**16
+_ENDINGS = (b"", b"\x80\x02]q\x00.")  # the old `torch.save` adds its list of storages
 
 
 class CallsCode(Exception):
     """The pickle asks for a global. The message names it."""
 
 
-class _Cut(Exception):
-    pass
-
-
 class _Stop(Exception):
     pass
 
 
-def _is_record(value: object) -> bool:
-    return type(value) is dict and ("action" in value or "stage" in value)
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
 class Unpickler:
+    form = "pickle"
+
     def __init__(self, blocks: Iterator[bytes], memo: Memo, rows: RowStore) -> None:
-        self._blocks = without_frames(blocks)
+        self._blocks = without_slot_numbers(without_frames(blocks))
         self._memo = memo
         self._rows = rows
+        self._records = Records(memo, rows)
         self._data = b""
         self._position = 0
         self._dropped = 0  # bytes in front of `_data`
@@ -77,14 +71,14 @@ class Unpickler:
         """The pickled value; of a cut file, as much of it as was there."""
         try:
             self._run()
-        except _Cut:
+        except Cut:
             self.cut = True
             return self._salvage()
         except _Stop:
             if self._outer or len(self._stack) != 1:
                 raise Damaged("it stops in the middle of a value") from None
             self._fill(1)
-            self.trailing = bool(self._data[self._position :].strip(b"\0\r\n"))
+            self.trailing = self._data[self._position :].strip(b"\0\r\n") not in _ENDINGS
             return self._stack[0]
         except IndexError:
             raise Damaged("an opcode lacks the values that it works on") from None
@@ -93,12 +87,12 @@ class Unpickler:
         operations = self._operations()
         while True:
             if self._position + 9 > len(self._data) and not self._fill(9) and not self._fill(1):
-                raise _Cut
+                raise Cut
             data, start = self._data, self._position + 1
             width, operation = operations[data[start - 1]]
             self._position = end = start + width
             if end > len(data):
-                raise _Cut
+                raise Cut
             operation(int.from_bytes(data[start:end], "little") if width else 0)
 
     def _operations(self) -> list[tuple[int, Callable[[int], None]]]:
@@ -172,21 +166,21 @@ class Unpickler:
 
     def _take(self, length: int) -> bytes:
         if length > MAX_ITEM_BYTES or not self._fill(length):
-            raise unbacked("a value", length) if length > PLAUSIBLE_LENGTH else _Cut
+            raise unbacked("a value", length) if length > PLAUSIBLE_LENGTH else Cut
         self._position += length
         return self._data[self._position - length : self._position]
 
     def _refuse(self, _: int) -> NoReturn:
         opcode = self._data[self._position - 1]
         if opcode == 0 and self._only_zeros_follow():  # as a crash leaves a file
-            raise _Cut
+            raise Cut
         name = next((op.name for op in pickletools.opcodes if ord(op.code) == opcode), None)
         if name in ("GLOBAL", "INST"):
             self._fill(512)
             lines = self._data[self._position : self._position + 512].split(b"\n")
             raise CallsCode(shorten(".".join(map(decode_text, lines[:2])), 100))
         if name == "STACK_GLOBAL":
-            raise CallsCode(shorten(".".join(map(_text, self._stack[-2:])), 100))
+            raise CallsCode(shorten(".".join(map(as_text, self._stack[-2:])), 100))
         raise Damaged(f"opcode {name or hex(opcode)} has no place in a snapshot")
 
     def _only_zeros_follow(self) -> bool:
@@ -246,7 +240,7 @@ class Unpickler:
 
     def _remember_stack(self, frames: list[Any], body: bytes, end: int, first_slot: int) -> None:
         if self._dropped + self._position == end:
-            frames[:] = stack = self._frames(frames)
+            frames[:] = stack = self._records.frames(frames)
             codes = self._memo.codes_since(first_slot)
             if codes is not None and CONTAINER not in codes:
                 self._known_stacks.add(body, KnownStack(self._memo.intern(stack), codes.tobytes()))
@@ -259,19 +253,19 @@ class Unpickler:
         return items
 
     def _tuple(self, items: list[Any]) -> None:
-        self._stack.append(tuple(self._stored(item) for item in items))
+        self._stack.append(tuple(self._records.stored(item) for item in items))
 
     def _new_dict(self, _: int) -> None:
         stack = self._stack
-        if stack and self._outer and (type(stack[-1]) is Rows or _is_record(stack[-1])):
+        if stack and self._outer and (type(stack[-1]) is Rows or is_record(stack[-1])):
             # A dict is no key, so the one before this one is a finished item of a list.
-            self._add_item(stack, stack.pop())
+            self._records.append(stack, stack.pop())
             self._position -= 1
             self._fill(_LOOKAHEAD)
             first = self._rows.count
             self._position = self.fast_path.take(self._data, self._position)
             if self._rows.count > first:
-                self._add_item(stack, Rows(first, self._rows.count))
+                self._records.append(stack, Rows(first, self._rows.count))
                 return
             self._position += 1
         stack.append({})
@@ -281,17 +275,9 @@ class Unpickler:
         if type(target) is not list:
             raise Damaged("items are appended to something that is no list")
         for item in items:
-            self._add_item(target, item)
+            self._records.append(target, item)
         if self._new_stack and self._new_stack[0] is target:
             self._remember_stack(target, *self._new_stack[1:])
-
-    def _add_item(self, target: list[Any], item: Any) -> None:
-        item = self._stored(item)
-        last = target[-1] if target else None
-        if type(item) is Rows and type(last) is Rows and last.stop == item.start:
-            target[-1] = Rows(last.start, item.stop)
-        else:
-            target.append(item)
 
     def _set_items(self, items: list[Any]) -> None:
         target = self._stack[-1]
@@ -301,46 +287,11 @@ class Unpickler:
             if key == "frames" and type(value) in (list, tuple):
                 recalled, code = self._recalled
                 if value is not recalled or len(value) != len(self._memo.values[code]):
-                    code = self._memo.intern(self._frames(value))
+                    code = self._memo.intern(self._records.frames(value))
                 self._memo.replace(value, code)
                 value = self._memo.values[code]
             if type(key) in (str, int):
                 target[key] = value
-
-    def _frames(self, items: Any) -> tuple[Frame, ...]:
-        frames = []
-        for item in items:
-            if type(item) is dict:
-                line = max(as_number(item.get("line")), 0)
-                frame = Frame(_text(item.get("name")), _text(item.get("filename")), line)
-                code = self._memo.intern(frame)
-                self._memo.replace(item, code)
-                frames.append(self._memo.values[code])
-            elif type(item) is Frame:
-                frames.append(item)
-        return tuple(frames)
-
-    def _stored(self, item: Any) -> Any:
-        """Moves a record to the rows, and lets anything else be."""
-        if not _is_record(item):
-            return item
-        codes = {key: self._code(value) for key, value in item.items() if key not in NUMBERS}
-        numbers = (as_number(item.get(key)) for key in NUMBERS)
-        row = self._rows.count
-        self._rows.add_row((*numbers, *(codes.get(key, NOTHING) for key in OBJECTS)))
-        self._memo.replace(item, ~row)
-        return Rows(row, row + 1)
-
-    def _code(self, value: Any) -> int:
-        """The code of a record's value. What no row can hold is dropped."""
-        if type(value) is str:
-            return self._memo.intern(value)
-        if type(value) in (list, tuple) and {*map(type, value)} <= {Frame, str, int}:
-            code = self._memo.intern(tuple(value))
-            self._memo.replace(value, code)
-            return code
-        self._memo.replace(value, NOTHING)
-        return NOTHING
 
     def _salvage(self) -> Any:
         """Closes the lists that the cut left open, and the outermost dict."""
@@ -348,7 +299,7 @@ class Unpickler:
             items = self._pop_mark()
             if self._stack and type(self._stack[-1]) is list:
                 for item in items:
-                    self._add_item(self._stack[-1], item)
+                    self._records.append(self._stack[-1], item)
             elif not self._outer and len(self._stack) == 1:
                 self._stack += items
         if not self._stack:
@@ -362,5 +313,5 @@ class Unpickler:
                 elif type(item) is str:
                     self.open_key, key = None, item
                 elif root and type(last := root[next(reversed(root))]) is list:
-                    self._add_item(last, item)  # a lone item comes without a mark
+                    self._records.append(last, item)  # a lone item comes without a mark
         return root

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from streamprof.events import Event
-from streamprof.readers.io.json_stream import opens_trace
+from streamprof.readers.io.json_stream import document_start, opens_trace
 from streamprof.readers.io.source import HEAD_BYTES, ReadOptions, Source
 
 _SIGNS = re.compile(
@@ -20,7 +20,8 @@ _OWN_KEY = re.compile(rb'"(?:baseTimeNanoseconds|deviceProperties|distributedInf
 
 
 def recognise(head: bytes) -> bool:
-    if _FIRST_KEY.match(head) and (len(head) >= HEAD_BYTES or _OWN_KEY.search(head)):
+    is_full, head = len(head) >= HEAD_BYTES, head[document_start(head) :]
+    if _FIRST_KEY.match(head) and (is_full or _OWN_KEY.search(head)):
         return True  # metadata may fill the whole head
     return opens_trace(head) and _SIGNS.search(head) is not None
 

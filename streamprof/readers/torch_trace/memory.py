@@ -11,6 +11,7 @@ from streamprof.events import (
     Event,
     Note,
     OutOfMemory,
+    Phase,
     ReservedTotal,
     Step,
     TensorProduce,
@@ -39,6 +40,7 @@ class MemoryEvents:
         self._ids = count(1)
         self._repairs: Counter[str] = Counter()
         self._step: int | None = None
+        self._phase = ""
         names = {code: device_name(*device) for code, device in sorted(scan.devices.items())}
         by_name = {name: Ledger(name, self._ids) for name in names.values()}
         self._ledgers = {code: by_name[name] for code, name in names.items()}
@@ -111,7 +113,7 @@ class MemoryEvents:
         places, stacks, defined = self._origins.of(rows["t"][requests], rows["tid"][requests])
         origins = zip(places, stacks, rows["tid"][requests].tolist(), strict=True)
         out: list[Event] = [*defined]
-        append, ledgers, ids = out.append, self._ledgers, self._ids
+        append, ledgers, ids, use = out.append, self._ledgers, self._ids, self._origins.use
         columns = [rows[name].tolist() for name in ("kind", "device", "size", "addr", "total")]
         times, reserves = (rows["t"] + self._base).tolist(), rows["reserved"].tolist()
         for t, reserved, kind, device, size, addr, total in zip(
@@ -143,6 +145,10 @@ class MemoryEvents:
                     t, next(ids), size, addr or None, ledger.device, place.name, tid
                 )
                 produce.scope, produce.op, produce.stack = place.scope, place.op, stack
+                phase, produce.category = use(place.phase, stack)
+                if phase != self._phase:
+                    self._phase = phase
+                    append(Phase(phase))
                 ledger.held += size
                 append(produce)
             else:

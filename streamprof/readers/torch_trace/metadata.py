@@ -50,10 +50,11 @@ def device_infos(scan: Scan) -> list[DeviceInfo]:
     """The file lists every accelerator of the machine; only those that were used matter."""
     kind: Any = list[DeviceProperties]
     listed = {entry.id: entry for entry in scan.stream.field("deviceProperties", kind) or ()}
-    return [
-        DeviceInfo(
-            device_name(device_type, index), listed[index].total_global_mem, listed[index].name
-        )
-        for device_type, index in sorted(scan.devices.values())
-        if device_type and index in listed
-    ]
+    recorded = {index: device_name(kind, index) for kind, index in scan.devices.values() if kind}
+    infos = []
+    for index in sorted(recorded.keys() & listed.keys() | scan.busy_devices - recorded.keys()):
+        entry = listed.get(index) or DeviceProperties(index)
+        name = recorded.get(index) or f"{scan.runtime}:{index}"
+        coverage: Any = None if index in recorded else "none"
+        infos.append(DeviceInfo(name, entry.total_global_mem, entry.name, coverage=coverage))
+    return infos

@@ -9,8 +9,9 @@ from msgspec import Struct
 from streamprof.base.text import shorten
 from streamprof.events import Frame, Stack
 from streamprof.readers.io.spill import Rows
+from streamprof.readers.torch_stacks import OPTIMIZER_STEP, Use, use_of
 from streamprof.readers.torch_trace.nesting import Label, Nesting
-from streamprof.readers.torch_trace.records import ANNOTATION
+from streamprof.readers.torch_trace.records import ANNOTATION, TRACKED_OPERATOR
 from streamprof.readers.torch_trace.scan import Scan
 
 NO_OPERATOR = "(no operator)"
@@ -18,6 +19,7 @@ MAX_NAME = 1024
 MAX_PATH = 4096
 MAX_FRAMES = 256  # the innermost ones
 _CACHED_STACKS = 2**15
+_KNOWN_USES = 2**18
 
 _EVALUATE = "autograd::engine::evaluate_function: "
 _AUTOGRAD_NODE = re.compile(rf"{_EVALUATE}(.+)|([\w:]+Backward\d*)")
@@ -43,6 +45,7 @@ class Place(Struct, eq=False, gc=False):
     op: str | None
     naming: _Naming
     call_stack: int  # of the innermost span that lists one, as files up to 2022 do
+    phase: str = ""
 
 
 class _Call(Struct, eq=False, gc=False):
@@ -59,10 +62,13 @@ class Origins:
         self._root = Place("", NO_OPERATOR, None, _Naming(), 0)
         self._places = Nesting(scan.spans, self._root, self._inner_place)
         self._calls = Nesting(scan.frames, _Call(()), self._inner_call) if scan.frames else None
+        self._numbers_calls, self._has_backward = scan.numbers_calls, scan.has_backward
         self._has_stacks = scan.lists_stacks or self._calls is not None
         self._stack_ids: dict[tuple[Frame, ...], int] = {}
         self._defined: list[Stack] = []
         self._stack_count = 0
+        self._stack_uses: dict[int | None, Use] = {}
+        self.use = lru_cache(maxsize=_CACHED_STACKS)(self._use)
 
     def of(self, times: Rows, threads: Rows) -> tuple[list[Place], list[int | None], list[Stack]]:
         """The place and stack of each allocation, and the stacks that are cited the first time."""
@@ -80,6 +86,19 @@ class Origins:
             stacks = [s or self._node_stack(p) for s, p in zip(stacks, places, strict=True)]
         return places, stacks, self._defined
 
+    def _use(self, phase: str, stack: int | None) -> Use:
+        """The spans know the phase best: only they show whether gradients are on."""
+        stated, category = self._stack_uses.get(stack) or Use()
+        if phase == "forward" and stated != "backward":
+            # Gradients are on by default, in code that trains nothing too.
+            is_training = self._has_backward or stated == "forward"
+            return Use(phase, category or "activation") if is_training else Use(stated, category)
+        if phase:
+            return Use(phase, None if category == "activation" else category)
+        return Use(
+            "evaluation" if stated == "forward" and self._numbers_calls else stated, category
+        )
+
     def _node_stack(self, place: Place) -> int | None:
         """A GPU's backward thread runs no Python, so its autograd node stands in for a stack."""
         if place.naming.strength != _NODE:
@@ -93,7 +112,14 @@ class Origins:
         if len(scope) > MAX_PATH:
             scope = shorten(scope, MAX_PATH)
         naming = _inner_naming(around.naming, name, kind)
-        return Place(scope, naming.name, naming.op, naming, call_stack or around.call_stack)
+        phase = around.phase
+        if naming.strength == _NODE:
+            phase = "backward"
+        elif kind == TRACKED_OPERATOR:
+            phase = "forward"
+        elif name.startswith(OPTIMIZER_STEP):
+            phase = "optimizer"
+        return Place(scope, naming.name, naming.op, naming, call_stack or around.call_stack, phase)
 
     def _inner_call(self, around: _Call, label: Label) -> _Call:
         return _Call((_frame(self._text(label[0])), *around.frames[: MAX_FRAMES - 1]))
@@ -106,6 +132,8 @@ class Origins:
                 self._stack_count += 1
                 self._stack_ids[call.frames] = self._stack_count
                 self._defined.append(Stack(self._stack_count, call.frames))
+                if len(self._stack_uses) < _KNOWN_USES:
+                    self._stack_uses[self._stack_count] = use_of(call.frames)
             call.stack = self._stack_ids[call.frames]
         return call.stack
 

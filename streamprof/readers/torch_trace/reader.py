@@ -5,7 +5,8 @@ from itertools import chain
 
 from streamprof.base.errors import InputError
 from streamprof.base.files import scratch_file
-from streamprof.events import Anomaly, Event, Note, Scope, ScopeFinish
+from streamprof.base.units import plural
+from streamprof.events import Anomaly, DeviceInfo, Event, Note, Scope, ScopeFinish
 from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.readers.torch_trace import metadata
 from streamprof.readers.torch_trace.memory import MemoryEvents
@@ -20,7 +21,8 @@ def read_trace(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
         scan = Scan(source, file, options.detail)
         scan.run()
         remarks = _remarks(scan, source, options)
-        yield [metadata.header(scan), *metadata.device_infos(scan), *remarks]
+        devices = metadata.device_infos(scan)
+        yield [metadata.header(scan), *devices, *remarks, *map(Note, _notes(scan, devices))]
         if scan.start > scan.end:
             return
         base = metadata.base_time(scan)
@@ -33,6 +35,16 @@ def read_trace(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
             [[Scope(base + scan.start, RECORDING, RECORDING_THREAD)]],
             batches,
             [[ScopeFinish(base + scan.end, RECORDING, RECORDING_THREAD)]],
+        )
+
+
+def _notes(scan: Scan, devices: list[DeviceInfo]) -> Iterator[str]:
+    if skipped := scan.stream.skipped_lines:
+        yield f"Skipped {plural(skipped, 'line')} of other output before the trace."
+    if scan.devices and (unrecorded := [each.device for each in devices if each.coverage]):
+        yield (
+            f"{', '.join(unrecorded)} ran work, but its memory was not recorded. PyTorch reports "
+            "none under cudaMallocAsync or a pluggable allocator, nor while a CUDA graph replays."
         )
 
 
@@ -55,6 +67,11 @@ def _why_no_memory(scan: Scan, anomalies: list[Anomaly]) -> str:
         return (
             "is cut or damaged, and no memory event could be read; "
             "export it again, recorded with profile_memory=True"
+        )
+    if scan.stream.is_bare and scan.spans and not scan.has_categories:
+        return (
+            "comes from the legacy profiler, which exports no memory events whatever its options; "
+            "record with torch.profiler.profile(profile_memory=True) in its place"
         )
     if scan.stream.field("profile_memory", int):
         return (

@@ -21,6 +21,8 @@ class Args(Struct, frozen=True, gc=False):
     device_type: Small = field(name="Device Type", default=0)
     addr: int | str = field(name="Addr", default=0)
     call_stack: str = field(name="Call stack", default="")
+    sequence: Whole = field(name="Sequence number", default=-1)  # while gradients are on
+    device: int | str | None = None  # of a kernel
 
 
 class CallArgs(Args, frozen=True, gc=False):
@@ -58,7 +60,7 @@ class DeviceProperties(Struct, rename="camel"):
 # Names, stacks and inputs are numbers in a `TextTable`.
 
 # Kinds of span.
-OPERATOR, ANNOTATION, RUNTIME_CALL, KERNEL = range(4)
+OPERATOR, ANNOTATION, RUNTIME_CALL, KERNEL, TRACKED_OPERATOR = range(5)
 
 _SPAN_FIELDS = [
     ("t", "i8"),

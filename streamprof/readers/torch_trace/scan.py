@@ -56,12 +56,18 @@ class Scan:
         self.highest_totals: dict[int, int] = {}  # by the same code
         self.start, self.end = 2**63, -(2**63)
         self.lists_stacks = False  # on its operators, as files up to 2022 do
+        self.numbers_calls = False  # those that autograd sees
+        self.has_backward = False
+        self.has_categories = False  # on its operators, as the legacy profiler's files do not
+        self.busy_devices: set[int] = set()  # the indices of those that ran kernels or copies
+        self.runtime = "cuda"  # that launched them
         self.unusable = 0  # events without a time or a size
         self._old_spans = 0
 
     def run(self) -> None:
         for events in _at_least(BATCH_EVENTS, self.stream.batches()):
-            spans = [e for e in events if e.ph == "X"]
+            # Exporters differ in the `ph` and `cat` of a memory event, so only its name counts.
+            spans = [e for e in events if e.ph == "X" and e.name not in _MOMENTS]
             if host := [e for e in spans if e.cat in _HOST]:
                 self._add_host_spans(host)
             if len(host) < len(spans):
@@ -72,6 +78,11 @@ class Scan:
     def _add_host_spans(self, events: Events) -> None:
         events, rows = self._span_rows(events)
         categories = {e.cat for e in events}
+        tracked = np.fromiter([e.args.sequence for e in events], np.int64) >= 0
+        rows["kind"][tracked] = records.TRACKED_OPERATOR
+        self.numbers_calls |= bool(tracked.any())
+        self.has_backward = self.has_backward or any("Backward" in e.name for e in events)
+        self.has_categories |= any(categories)
         if "user_annotation" in categories:
             rows["kind"][[e.cat == "user_annotation" for e in events]] = records.ANNOTATION
         if "Operator" in categories:  # written when they end, so callees come before callers
@@ -99,6 +110,10 @@ class Scan:
     def _add_other_spans(self, events: Events) -> None:
         if frames := [e for e in events if e.cat == "python_function"]:
             self.frames.add(self._span_rows(frames)[1])
+        busy = {e.args.device for e in events if e.cat in _KERNELS}
+        self.busy_devices.update(index for index in busy if type(index) is int and 0 <= index < 256)
+        for category in {e.cat for e in events} & _RUNTIME - {"Runtime"}:
+            self.runtime = category.partition("_")[0].replace("privateuse1", "privateuseone")
         if not self._detail:
             return
         calls, rows = self._span_rows([e for e in events if e.cat in _RUNTIME])

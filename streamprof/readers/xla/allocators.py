@@ -125,6 +125,7 @@ class _Allocator:
             category=record.region or None,
             scope=record.op,
             unpadded=min(record.requested or size, size),
+            block=size,
         )
 
     def _keep(self, address: int, block: TensorProduce) -> TensorProduce:

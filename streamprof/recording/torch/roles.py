@@ -7,36 +7,11 @@ import os
 import re
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple
 
+from streamprof.events.roles import DDP_BUCKET, KV_CACHE, Role, pytorch_role
 
-class Role(NamedTuple):
-    category: str
-    name: str | None = None  # with one, the tensor keeps this role even if a gradient views it
+__all__ = ["DDP_BUCKET", "KV_CACHE", "Role", "names_a_cache", "of_line", "of_pytorch"]
 
-
-KV_CACHE = Role("kv_cache")
-DDP_BUCKET = Role("communication", "DDP bucket")
-_ALL_GATHER = Role("communication", "FSDP all-gather")
-_COMMUNICATION = Role("communication")
-
-_PYTORCH_FUNCTIONS = {
-    ("parallel/distributed.py", "_ddp_init_helper"): DDP_BUCKET,
-    ("parallel/distributed.py", "_pre_forward"): DDP_BUCKET,
-    ("_fsdp_param.py", "init_all_gather_outputs"): _ALL_GATHER,
-    ("_fsdp_param.py", "alloc_storage"): _ALL_GATHER,
-    ("_fsdp_collectives.py", "foreach_all_gather"): _ALL_GATHER,
-    ("_flat_param.py", "_alloc_padded_unsharded_flat_param"): _ALL_GATHER,
-    ("fsdp/_runtime_utils.py", "_reduce_grad"): _COMMUNICATION,
-}
-_PYTORCH_FILES = (
-    "distributed/distributed_c10d.py",
-    "distributed/_functional_collectives.py",
-    "_fsdp_collectives.py",
-    "ddp_comm_hooks/default_hooks.py",
-    "ddp_comm_hooks/powerSGD_hook.py",
-    "parallel/comm.py",
-)
 _KEY_OR_VALUE = r"(?:kv|k|v|keys?|values?|key_?values?)"
 _CACHE_NAME = re.compile(
     rf"(?<![a-z])(?:{_KEY_OR_VALUE}_?caches?|(?:cached?|past)_{_KEY_OR_VALUE})(?![a-z])", re.I
@@ -46,11 +21,7 @@ _ASSIGNMENT = re.compile(r"([^=(#]+)=\s*torch\.(?:cat|concat|zeros|empty)")
 
 def of_pytorch(code: CodeType) -> Role | None:
     """The role of what one of PyTorch's own functions allocates."""
-    file = code.co_filename.replace(os.sep, "/")
-    for (ending, function), role in _PYTORCH_FUNCTIONS.items():
-        if code.co_name == function and file.endswith(ending):
-            return role
-    return _COMMUNICATION if file.endswith(_PYTORCH_FILES) else None
+    return pytorch_role(code.co_filename, code.co_name)
 
 
 def of_line(code: CodeType, line: int) -> Role | None:

@@ -101,15 +101,23 @@ REWRITES = {
 }
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
 @pytest.mark.parametrize("rewrite", REWRITES)
-def test_the_fast_path_takes_files_that_spell_out_every_frame(rewrite):
+def test_the_fast_path_takes_files_that_spell_out_every_frame(rewrite, protocol):
     stacks = ([frame("reuse", line=n) for n in range(12 + n % 5)] for n in range(300))
     trace = [REWRITES[rewrite](entry("alloc", frames=frames)) for frames in stacks]
     cited = [trace[-5]["frames"][1], trace[-4], *trace[-3]]
-    data = pickle.dumps({**snapshot(trace), "cited": cited}, 4)
+    data = pickle.dumps({**snapshot(trace), "cited": cited}, protocol)
     ours, hit_rate = load(data)
     assert ours == as_we_keep_it(pickle.loads(data))
     assert hit_rate > 0.9
+
+
+def test_data_that_looks_like_a_numbered_slot_is_left_alone():
+    texts = [(b"r" + struct.pack("<I", slot)).decode("latin-1") for slot in range(256, 380)]
+    for count in range(200, 260, 7):
+        value = {"before": [str(n) for n in range(count)], "texts": texts, "all": "".join(texts)}
+        assert load(pickle.dumps(value, 2))[0] == value
 
 
 @pytest.mark.parametrize("writer", WRITERS)
