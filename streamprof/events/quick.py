@@ -38,6 +38,8 @@ class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True):
     stack: int | None = None
     op: _Short | None = None
     stream: int | None = None
+    # No part of a line. Events with one number here differ only in time, id and address.
+    form: Annotated[int, Meta(ge=0, le=0)] = 0
 
     strides = base = scope = unpadded = only = block = None
     preexisting = False

@@ -1,11 +1,13 @@
 """The columns of the tensor table, and of the tables that are attached to it."""
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-_INT, _TEXT = pa.int64(), pa.string()
+_INT, _TEXT = pa.int64(), pa.dictionary(pa.int32(), pa.string())  # stored as plain strings
 _RUN = {"rank": _INT, "file": _TEXT}
 
 TENSORS = pa.schema(
@@ -28,13 +30,41 @@ STACKS = pa.schema(
     {"stack": _INT, "depth": _INT, "function": _TEXT, "path": _TEXT, "line": _INT, **_RUN}
 )
 
-RISING_COLUMNS = ["id", "born_t", "freed_t", "born_order", "freed_order", "start_t", "start_order"]
+# What stands for null among packed integers.
+_NULL = {pa.int64(): -(2**63), pa.uint64(): 2**64 - 1}
+
+
+def packed_integers(values: Sequence[int | None], *, signed: bool = True) -> bytes:
+    """A log's ids and steps may be of any size. What does not fit becomes null."""
+    layout = struct.Struct(f"{len(values)}{'q' if signed else 'Q'}")
+    try:
+        return layout.pack(*values)
+    except struct.error:
+        null = _NULL[pa.int64() if signed else pa.uint64()]
+        fitting = (null if v is None or (signed and abs(v) >= 2**63) else v for v in values)
+        return layout.pack(*fitting)
+
+
+def array_of(values: Any, type: pa.DataType) -> pa.Array:
+    if isinstance(values, pa.Array):
+        return values
+    if type == _TEXT:  # pandas would leave rows with a null key out of its groups
+        return pa.array([text or "" for text in values], pa.string()).dictionary_encode()
+    if type not in _NULL:
+        return pa.array(values, type)
+    if isinstance(values, list):
+        values = np.frombuffer(packed_integers(values), np.int64)
+    is_null = values == _NULL[type]
+    return pa.array(values, type, mask=is_null if is_null.any() else None)
 
 
 def table_of(schema: pa.Schema, columns: dict[str, Any]) -> pa.Table:
     """Columns that are left out are null."""
     rows = len(next(iter(columns.values())))
-    arrays = [_array(columns.get(field.name), field.type, rows) for field in schema]
+    arrays = [
+        array_of(columns[name], type) if name in columns else pa.nulls(rows, type)
+        for name, type in zip(schema.names, schema.types, strict=True)
+    ]
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
@@ -44,22 +74,17 @@ def table_of_rows(schema: pa.Schema, rows: Sequence[tuple[Any, ...]]) -> pa.Tabl
     return table_of(schema, dict(zip(schema.names, columns, strict=False)))
 
 
-def _array(values: Any, type: pa.DataType, rows: int) -> pa.Array:
-    if isinstance(values, pa.Array):
-        return values
-    if values is None or (isinstance(values, list) and values.count(None) == rows):
-        array = pa.nulls(rows, type)
-    else:
-        try:
-            array = pa.array(values, type)
-        except OverflowError:  # a log's ids and steps may be of any size
-            array = pa.array([v if v is None or abs(v) < 2**63 else None for v in values], type)
-    # pandas would leave rows with a null key out of its groups.
-    return array.fill_null("") if array.null_count and type == _TEXT else array
+def compacted(rows: pa.Table) -> pa.Table:
+    """A few rows of many would keep the texts of all."""
+    plain = [
+        column.cast(pa.string()) if column.type == _TEXT else column for column in rows.columns
+    ]
+    return pa.table(plain, names=rows.column_names).cast(rows.schema)
 
 
 def of_run(table: pa.Table, rank: int | None, file: str) -> pa.Table:
+    first = pa.array(np.zeros(len(table), np.int32))
     for (name, type), value in zip(_RUN.items(), (rank, file), strict=True):
-        column = pa.repeat(_array([value], type, 1)[0], len(table))
+        column = array_of([value], type).take(first)
         table = table.set_column(table.schema.get_field_index(name), name, column)
     return table

@@ -33,11 +33,11 @@ def _copy(part: TableFile, writer: TableWriter, rank: int, file: str) -> Run:
     own = part.run()
     run = msgspec.structs.replace(own, file=file, rank=rank, documents={}, tables={})
     for batch in part.parquet.iter_batches(2**14, use_threads=False):
-        writer.add_rows(of_run(pa.Table.from_batches([batch]), rank, file).cast(TENSORS))
+        writer.add_rows(of_run(pa.Table.from_batches([batch]).cast(TENSORS), rank, file))
     for name, document in own.documents.items():
         run.documents[name] = writer.attach(part.content(document))
     for name, pieces in own.tables.items():
-        if name == "events":
+        if name in ("events", "lines"):
             run.tables[name] = [writer.attach(part.content(piece)) for piece in pieces]
         else:
             for piece in part.pieces(own, name):

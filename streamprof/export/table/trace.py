@@ -11,6 +11,7 @@ from streamprof.base.files import atomic_output
 from streamprof.base.paths import AnyPath
 from streamprof.export.log import with_header
 from streamprof.export.table.columns import PHASES, STACKS, STEPS, of_run, table_of_rows
+from streamprof.export.table.moments import Moments
 from streamprof.export.table.rows import RowMaker
 from streamprof.export.table.writer import TableWriter
 from streamprof.pipeline.driver import Driver
@@ -31,6 +32,7 @@ class _Export:
         self._writer = writer
         self._collector = new_collector()
         self._rows = self._collector.need(RowMaker)
+        self._moments = self._collector.need(Moments)
         self._run = Run(Path(input.name).name)
 
     def run(self, with_events: bool) -> Snapshot:
@@ -44,26 +46,28 @@ class _Export:
             if document is not None:
                 self._writer.attach_document(self._run, name, document)
         self._run.rank = snapshot.rank
-        self._run.orders, self._run.peak_orders = self._rows.orders, self._rows.peak_orders
+        self._run.orders, self._run.peak_orders = self._moments.order, self._rows.peak_orders
         self._writer.finish([self._run], snapshot)
         return snapshot
 
     def _with_rows(self, batches: Batches) -> Batches:
         for batch in batches:
             yield batch
-            if self._rows.is_full:
-                self._write_rows(self._rows.take_freed())
+            self._write_rows(self._rows.take_freed())
             self._attach_marks(PIECE_ROWS)
 
     def _with_events(self, batches: Batches) -> Batches:
         packer = Packer()
         for batch in self._with_rows(with_header(batches, self._input)):
             if packer.is_full:
-                self._writer.attach_piece(self._run, "events", packer.piece())
-                packer = Packer()
+                self._attach_events(packer)
             packer.add(batch)
             yield batch
-        self._writer.attach_piece(self._run, "events", packer.piece())
+        self._attach_events(packer)
+
+    def _attach_events(self, packer: Packer) -> None:
+        for name, piece in packer.take_pieces().items():
+            self._writer.attach_piece(self._run, name, piece)
 
     def _labelled(self, table: pa.Table) -> pa.Table:
         return of_run(table, self._collector.session.header.rank, self._run.file)
@@ -76,7 +80,7 @@ class _Export:
         self._writer.attach_piece(self._run, name, self._labelled(piece))
 
     def _attach_marks(self, least: int) -> None:
-        lists = (("steps", STEPS, self._rows.steps), ("phases", PHASES, self._rows.phases))
+        lists = (("steps", STEPS, self._moments.steps), ("phases", PHASES, self._moments.phases))
         for name, schema, marks in lists:
             if len(marks) >= least:
                 self._attach(name, table_of_rows(schema, marks))

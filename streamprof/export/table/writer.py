@@ -11,28 +11,23 @@ from streamprof.base.files import dump_json
 from streamprof.compare.tally import Tally
 from streamprof.export.table import columns
 from streamprof.readers.io.decoding import zstd_module
-from streamprof.readers.table import events
 from streamprof.readers.table.layout import FOOTER_KEY, Attachment, Footer, Repairs, Run
 from streamprof.snapshot import Snapshot
 
-GROUP_BYTES = 2**24  # of rows in memory; about 70,000
+GROUP_BYTES = 2**23  # of rows in memory; about 60,000
 
-_RISING = {*columns.RISING_COLUMNS, *events.RISING_COLUMNS}
+_RISING = {"id", "t", "born_t", "freed_t", "born_order", "freed_order", "start_t", "start_order"}
+_LONG = {"forms", "others"}
 
 
 def _encodings(schema: pa.Schema) -> dict[str, Any]:
-    leaves = []
-    for field in schema:
-        path, type = field.name, field.type
-        while pa.types.is_list(type):
-            path, type = f"{path}.list.element", type.value_type
-        leaves.append(path)
+    names = set(schema.names)
     return {
         "compression": "zstd",
         "store_schema": False,
-        "use_dictionary": [leaf for leaf in leaves if leaf not in (*_RISING, "kind", "lines")],
-        "column_encoding": dict.fromkeys(_RISING.intersection(leaves), "DELTA_BINARY_PACKED"),
-        "write_statistics": [*_RISING.intersection(schema.names), "at_peak", "rank", "file"],
+        "use_dictionary": [*names - _RISING - _LONG, "shape.list.element"],
+        "column_encoding": dict.fromkeys(names & _RISING, "DELTA_BINARY_PACKED"),
+        "write_statistics": [*names & _RISING, "at_peak", "rank", "file"],
     }
 
 
@@ -61,7 +56,7 @@ class TableWriter:
 
     def _write_group(self) -> None:
         if self._rows:
-            self._parquet.write_table(pa.concat_tables(self._rows))
+            self._parquet.write_table(pa.concat_tables(self._rows).unify_dictionaries())
         self._rows, self._bytes = [], 0
 
     def attach(self, content: bytes) -> Attachment:

@@ -50,8 +50,7 @@ def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
         source.plans = table.document(run, "plans", Plans) if options.plans else None
         if options.plans and not options.needs_memory and source.plans is None:
             raise no_plan(source.name)
-        for piece in table.pieces(run, "events"):
-            with table.checked():
-                events = unpacked(piece, options.detail and not options.quick)
-            yield events
+        with table.checked():
+            for pieces in zip(table.pieces(run, "events"), table.pieces(run, "lines"), strict=True):
+                yield from unpacked(*pieces, options.detail and not options.quick)
         yield [Note(text) for text in _notes(table, run)]

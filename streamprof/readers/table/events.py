@@ -1,127 +1,112 @@
 """A run's events, exactly as they came, in pieces of a tensor table.
 
-A piece is one row of lists. `kind` has a code for each event. The three commonest kinds have a
-list for each field, which packs to a third of their compressed lines; `lines` logs all the others.
+Most events differ from an earlier one only in time, id and address. So a piece has a row of those
+for each event, with the number of its form: the line of the log that gives the other fields. An
+event of another kind has no number, and its own line.
 """
 
+import struct
 from collections.abc import Iterator
-from itertools import compress, repeat
-from operator import attrgetter
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
-from streamprof.events import Event, TensorDeclare, TensorRelease
+from streamprof.events import Event, TensorDeclare, TensorProduce, TensorRelease
 from streamprof.events.quick import PlainProduce
 from streamprof.readers.log import LogDecoder
 
-PIECE_EVENTS = 2**15
+PIECE_EVENTS = 2**16
 PIECE_TEXT = 2**22
 
-_INT, _TEXT = pa.int64(), pa.string()
-_FIELDS: dict[Any, dict[str, pa.DataType]] = {  # stored, so they never follow the classes
-    PlainProduce: {
-        "t": _INT,
-        "id": _INT,
-        "size": _INT,
-        "addr": _INT,
-        "device": _TEXT,
-        "name": _TEXT,
-        "tid": _INT,
-        "dtype": _TEXT,
-        "shape": pa.list_(_INT),
-        "category": _TEXT,
-        "stack": _INT,
-        "op": _TEXT,
-        "stream": _INT,
-    },
-    TensorRelease: {"t": _INT, "id": _INT, "pending": pa.bool_()},
-    TensorDeclare: {"t": _INT, "id": _INT, "name": _TEXT, "category": _TEXT},
-}
-_CODES = {kind: code for code, kind in enumerate(_FIELDS, start=1)}
-_IS_CODE = [bytes(byte == code for byte in range(256)) for code in range(len(_FIELDS) + 1)]
+_NUMBERS = ("form", "t", "id", "addr")
+_OWN_LINE = -1
+_OWN_ROW = (_OWN_LINE, 0, 0, 0)
 _ENCODER = msgspec.json.Encoder()
 
 
-def _column(kind: Any, field: str) -> str:
-    return f"{kind.__struct_config__.tag}_{field}"
-
-
-RISING_COLUMNS = [f"{_column(k, field)}.list.element" for k in _FIELDS for field in ("t", "id")]
-
-
 class Packer:
-    """Copies what it is given at once, since the ledger changes events."""
+    """Keeps no object of the events: they would push the next ones out of the processor's cache."""
 
     def __init__(self) -> None:
-        self.kinds = bytearray()
-        self._lines = bytearray()
-        self._values: dict[Any, list[list[Any]]] = {
-            kind: [[] for _ in fields] for kind, fields in _FIELDS.items()
-        }
-        self._name_text = 0
+        self._earlier_forms = 0
+        self._begin()
 
-    def add(self, events: list[Event]) -> None:
-        kinds = bytes(map(_CODES.get, map(type, events), repeat(0)))
-        self.kinds += kinds
-        self._lines += _ENCODER.encode_lines(compress(events, kinds.translate(_IS_CODE[0])))
-        for kind, code in _CODES.items():
-            own: list[Any] = list(compress(events, kinds.translate(_IS_CODE[code])))
-            for field, values in zip(_FIELDS[kind], self._values[kind], strict=True):
-                values += map(attrgetter(field), own)
-            if kind is TensorDeclare:
-                self._name_text += sum([len(e.name) + len(e.category or "") for e in own])
+    def _begin(self) -> None:
+        self._numbers = bytearray()
+        self._codes: dict[object, int] = {None: 0}
+        self._forms = bytearray(_ENCODER.encode_lines([TensorRelease(0, 0)]))
+        self._lines = bytearray()
+
+    def _new_code(self, key: object, event: Event) -> int:
+        self._forms += _ENCODER.encode_lines([event])
+        return self._codes.setdefault(key, len(self._codes))
+
+    def add(self, events: list[Any]) -> None:
+        """Also gives each `PlainProduce` its `form`."""
+        code_of, earlier = self._codes.get, self._earlier_forms
+        others: list[Any] = []
+        numbers: list[int] = []
+        key: object
+        for e in events:
+            kind = type(e)
+            if kind is TensorRelease and not e.pending:
+                numbers += (0, e.t, e.id, 0)
+            elif kind is PlainProduce:
+                key = (
+                    e.size, e.device, e.name, e.tid, e.dtype, e.shape, e.category, e.stack, e.op,
+                    e.stream,
+                )  # fmt: skip
+                numbers += (code := code_of(key) or self._new_code(key, e), e.t, e.id, e.addr)
+                e.form = earlier + code
+            elif kind is TensorDeclare:
+                key = e.name if e.category is None else (e.name, e.category)
+                numbers += (code_of(key) or self._new_code(key, e), e.t, e.id, 0)
+            else:
+                numbers += _OWN_ROW
+                others.append(e)
+        try:
+            self._numbers += struct.Struct(f"{len(numbers)}q").pack(*numbers)
+        except struct.error:  # only a line can hold an id beyond 64 bits
+            self._numbers += struct.pack("4q", *_OWN_ROW) * len(events)
+            others = [e.in_full() if type(e) is PlainProduce else e for e in events]
+        self._lines += _ENCODER.encode_lines(others)
 
     @property
     def is_full(self) -> bool:
-        return len(self.kinds) >= PIECE_EVENTS or len(self._lines) + self._name_text >= PIECE_TEXT
+        events = len(self._numbers) // (8 * len(_NUMBERS))
+        return events >= PIECE_EVENTS or len(self._forms) + len(self._lines) >= PIECE_TEXT
 
-    def piece(self) -> pa.Table:
-        try:
-            columns = {
-                _column(kind, field): _one_row(values, type)
-                for kind, fields in _FIELDS.items()
-                for (field, type), values in zip(fields.items(), self._values[kind], strict=True)
-                if values.count(None) < len(values)
-            }
-            kinds, lines = bytes(self.kinds), bytes(self._lines)
-        except OverflowError:  # only a line can hold an id beyond 64 bits
-            events = _merged(self.kinds, self._lines, self._values, detail=False)
-            columns, kinds, lines = {}, bytes(len(events)), _ENCODER.encode_lines(events)
-        return pa.table({"kind": [kinds], "lines": [lines], **columns})
-
-
-def _one_row(values: list[Any], type: pa.DataType) -> pa.Array:
-    return pa.ListArray.from_arrays([0, len(values)], pa.array(values, type))
+    def take_pieces(self) -> dict[str, pa.Table]:
+        forms, times, ids, addresses = np.frombuffer(self._numbers, np.int64).reshape(-1, 4).T
+        has_own_line = forms == _OWN_LINE
+        numbers = [pa.array(each, mask=has_own_line) for each in (times, ids)]
+        pieces = {
+            "events": pa.table([forms, *numbers, addresses], names=_NUMBERS),
+            "lines": pa.table({"forms": [bytes(self._forms)], "others": [bytes(self._lines)]}),
+        }
+        self._earlier_forms += len(self._codes)
+        self._begin()
+        return pieces
 
 
-def unpacked(piece: pa.Table, detail: bool) -> list[Event]:
-    """Raises `ValueError` or `LookupError` for a piece that we did not write."""
-    (row,) = piece.to_pylist()
-    kinds, lines = (msgspec.convert(row[name], bytes) for name in ("kind", "lines"))
-    values = {}
-    for kind, code in _CODES.items():
-        types: Any = {field.name: field.type for field in msgspec.structs.fields(kind)}
-        absent = [None] * kinds.count(code)
-        values[kind] = [
-            msgspec.convert(row.get(_column(kind, field), absent), list[types[field]])
-            for field in _FIELDS[kind]
-        ]
-    return _merged(kinds, lines, values, detail)
-
-
-def _merged(
-    kinds: bytes | bytearray,
-    lines: bytes | bytearray,
-    values: dict[Any, list[list[Any]]],
-    detail: bool,
-) -> list[Event]:
-    sources: list[Iterator[Any]] = [iter(LogDecoder(detail).feed(bytes(lines)))]
-    for kind, columns in values.items():
-        own = map(kind, *columns)
-        sources.append(map(PlainProduce.in_full, own) if detail and kind is PlainProduce else own)
-    events = list(map(next, map(sources.__getitem__, kinds)))
-    if len(events) < len(kinds):
-        raise ValueError("events are missing")
-    return events
+def unpacked(numbers: pa.Table, lines: pa.Table, detail: bool) -> Iterator[list[Event]]:
+    """Raises `ValueError`, `TypeError` or `LookupError` for pieces that we did not write."""
+    (texts,) = lines.to_pylist()
+    forms: list[Any] = LogDecoder(detail).feed(texts["forms"])
+    others = iter(LogDecoder(detail).feed(texts["others"]))
+    for batch in numbers.select(_NUMBERS).to_batches(2048):
+        columns = (column.cast(pa.int64()).fill_null(0).to_pylist() for column in batch.columns)
+        events: list[Any] = []
+        for code, t, id, address in zip(*columns, strict=True):
+            if code == _OWN_LINE:
+                events.append(next(others, None))
+            elif type(form := forms[code]) in (PlainProduce, TensorProduce):
+                events.append(replace(form, t=t, id=id, addr=abs(address)))
+            else:
+                events.append(replace(form, t=t, id=id))
+        if not all(events):
+            raise ValueError("lines are missing")
+        yield events

@@ -23,6 +23,8 @@ from streamprof.snapshot import Snapshot, decode_snapshot
 FOOTER_KEY = "streamprof"
 MAX_ATTACHMENT_BYTES = 2**29  # stored, and unpacked
 
+_DAMAGE = (pa.ArrowException, OSError, ValueError, TypeError, LookupError)
+
 T = TypeVar("T")
 
 
@@ -37,10 +39,10 @@ class Run(Struct):
 
     file: str
     rank: int | None = None
-    orders: int = 0  # births and frees in all
+    orders: int = 0  # the last
     peak_orders: dict[str, int] = {}  # by device
     documents: dict[str, Attachment] = {}  # snapshot; of a compiled program also heap and plans
-    tables: dict[str, list[Attachment]] = {}  # events, steps, phases and stacks
+    tables: dict[str, list[Attachment]] = {}  # events, lines, steps, phases and stacks
 
 
 class Repairs(Struct):
@@ -87,11 +89,11 @@ class TableFile:
         """Turns whatever a damaged file raises into one message."""
         try:
             yield
-        except (pa.ArrowException, zstd_module().ZstdError, OSError, ValueError, LookupError) as e:
+        except (*_DAMAGE, zstd_module().ZstdError) as error:
             raise InputError(
                 f"{self.name} is a cut, damaged or rewritten Parquet file; "
                 "copy the whole file again, or export it again"
-            ) from e
+            ) from error
 
     def run(self, rank: str | None = None) -> Run:
         """Of a job's table, the rank with that number or file, and by default the worst."""
