@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from streamprof.base.paths import (
     unreadable,
 )
 from streamprof.pipeline.rotation import earlier_parts
-from streamprof.readers import file_of_folder
+from streamprof.readers import TABLE, file_of_folder, is_table
 from streamprof.readers.io.source import ReadOptions
 from streamprof.readers.tensorboard import is_event_file
 
@@ -78,6 +79,15 @@ def _matches(location: AnyPath) -> list[Path]:
     return [Path(os.path.abspath(location))]
 
 
+def _is_table_of(path: Path, names: set[str]) -> bool:
+    """Beside the traces that it was made from, a table would count them twice."""
+    if path.suffix == ".parquet" and is_table(path):
+        with suppress(InputError), TABLE.reader.opened(path) as table:
+            sources = {Path(run.file).name for run in table.footer.runs}
+            return bool(sources & names - {path.name})
+    return False
+
+
 def find_inputs(locations: Sequence[AnyPath], *, saved_results: bool = True) -> Folder:
     """Folders are searched to any depth. What streamprof itself left in them is passed over.
 
@@ -89,7 +99,8 @@ def find_inputs(locations: Sequence[AnyPath], *, saved_results: bool = True) -> 
     found = {file for folder in folders for file in files_below(folder)}
     found |= set(named) - folders
     results = {path for path in found if _RESULT_NAME.fullmatch(path.name) and is_our_result(path)}
-    files = found - results
+    names = {path.name for path in found}
+    files = {path for path in found - results if not _is_table_of(path, names)}
     if saved_results and not files:
         files = {path for path in results if path.name == "latest.json"}
     ordered = sorted(files, key=lambda path: (natural_order(str(path)), path))

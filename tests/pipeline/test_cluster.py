@@ -106,3 +106,13 @@ def test_an_unreachable_scheduler_is_one_line(distributed, job, port):
 def test_without_dask_the_extra_is_named(job, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert "'dask' extra" in cli("ranks", job, "--scheduler", "unused").error
+
+
+def test_a_cluster_exports_the_same_table_as_this_machine(cluster, tmp_path):
+    cluster.worker("only")
+    for rank in range(3):
+        write_training(tmp_path / "job" / f"rank{rank}.jsonl", [rank * 1000] * 5)
+    export = ("export", tmp_path / "job", "--to", "parquet", "-o")
+    assert cli_process(*export, tmp_path / "far", "--scheduler", cluster.address).status == 0
+    assert cli(*export, tmp_path / "near").status == 0
+    assert (tmp_path / "far").read_bytes() == (tmp_path / "near").read_bytes()

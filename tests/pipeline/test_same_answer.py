@@ -53,6 +53,15 @@ def check_every_command(path, folder):
     assert cli("export", path, "--to", "log", "-o", folder / "log").status == 0
     assert answer(cli("replay", folder / "log", "--json").json) == expected
 
+    table = folder / "table"
+    assert cli("export", path, "--to", "parquet", "-o", table).status == 0
+    assert answer(cli("replay", table, "--json").json) == expected
+    assert cli("export", table, "--to", "log", "-o", folder / "again").status == 0
+    assert (folder / "again").read_bytes() == (folder / "log").read_bytes()
+    sql = "SELECT device, sum(size) AS size FROM tensors WHERE at_peak GROUP BY device"
+    rows = cli("tensors", table, "--sql", sql, "--json").json["rows"]
+    assert dict.fromkeys(peaks, 0) | {row["device"]: row["size"] for row in rows} == peaks
+
     assert cli("report", path, "-o", folder / "page").status == 0
     shown, *rest = on_the_page(folder / "page")
     assert ({**dict.fromkeys(peaks, 0), **shown}, *rest) == expected

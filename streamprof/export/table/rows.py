@@ -43,7 +43,8 @@ class _Gathered:
         codes = self._codes
         numbers: list[int | None] = []
         for tensor in tensors:
-            e, declared = tensor.event, tensor.declaration
+            e: Any = tensor.event
+            declared = tensor.declaration
             form = (type(e) is PlainProduce and e.form) or (
                 tensor.account, tensor.size, e.name, e.op, e.stack, e.dtype, e.shape, e.stream,
                 e.preexisting,

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from streamprof.base.paths import display_name
 from streamprof.events import Event, Note
 from streamprof.readers.io.source import ReadOptions, Source
 from streamprof.snapshot import Snapshot
@@ -17,6 +20,14 @@ if TYPE_CHECKING:  # pyarrow is imported only for a file that is one
 
 def recognise(head: bytes) -> bool:
     return head.startswith(b"PAR1")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[TableFile]:
+    from streamprof.readers.table.layout import TableFile
+
+    with path.open("rb") as file:
+        yield TableFile(file, display_name(path))
 
 
 def _notes(table: TableFile, run: Run) -> list[str]:
