@@ -2,11 +2,14 @@
 
 # They read what the handlers of figures have reported.
 FINDINGS = (
+    "streamprof.predict.whatif.handler:OptionsHandler",
     "streamprof.findings.oom.verdict:FailedRequests",
     "streamprof.findings.leaks.handler:LeakHandler",
     "streamprof.findings.leaks.forecast:Forecast",
     "streamprof.findings.held.handler:HeldHandler",
     "streamprof.findings.padding:PaddingHandler",
     "streamprof.findings.cached:UnusedCache",
+    "streamprof.findings.temporaries:Temporaries",
+    "streamprof.findings.over_capacity:OverCapacity",
     "streamprof.findings.diagnosis:Conclusion",
 )

@@ -68,6 +68,17 @@ class Snapshot(Struct):
         is_meant = is_accelerator(device) or not any(d.peak.bytes for d in accelerators)
         return (self.given_capacity if is_meant else None) or self.devices[device].capacity
 
+    def room_on(self, device: str) -> int | None:
+        """What tensors can take: the capacity, or less where a failed request has shown that."""
+        limits = [self.capacity_of(device)]
+        for request in self.devices[device].ooms[-1:]:
+            if request.size is not None and request.device_free is not None:
+                unseen = max((request.allocated_bytes or 0) - request.live.bytes, 0)
+                ours = request.reserved_bytes or request.live.bytes + unseen
+                could_be_had = ours + request.device_free - unseen
+                limits.append(min(could_be_had, request.live.bytes + request.size - 1))
+        return min(filter(None, limits), default=None)
+
     def moment(self, t: int) -> str:
         """A time of this trace in words."""
         return format_moment(t, self.origin, self.clock)

@@ -13,3 +13,5 @@ class Option(Struct):
     method: Literal["rerun", "estimate"]
     what: str = ""  # the change in a few words
     code: list[str] = []  # a line for each change
+    recommended: bool = False  # the fewest and mildest changes that fit
+    at_least: bool = False  # the run failed, so only the moments up to then are counted

@@ -2,6 +2,7 @@
 
 from streamprof.base.units import format_size, plural
 from streamprof.findings.diagnosis import Words
+from streamprof.findings.option_words import option_advice, option_lines
 from streamprof.findings.words import about_tensor, holder_lines, site_name, when
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Pool
@@ -77,7 +78,11 @@ def oom_words(finding: Finding, snapshot: Snapshot) -> Words:
     cause = _TITLES[verdict or "unknown"].format(
         size=format_size(finding.bytes), tensors=plural(request.live.count, "tensor")
     )
-    return Words(f"Out of memory on {finding.device}: {cause}", evidence, _advice(finding))
+    advice, room = _advice(finding), snapshot.room_on(finding.device)
+    if finding.options:
+        evidence += option_lines(finding.options, room)
+        advice = advice if finding.cause else option_advice(finding.options, room)
+    return Words(f"Out of memory on {finding.device}: {cause}", evidence, advice)
 
 
 def _advice(finding: Finding) -> str:

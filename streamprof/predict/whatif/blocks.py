@@ -1,0 +1,110 @@
+"""Finds a model's repeated blocks in a forward pass, by their scopes or by their stacks."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from streamprof.events import Frame
+from streamprof.events.frames import describe, origin
+from streamprof.predict.whatif.lives import Lives, Recorded, total
+from streamprof.snapshot.scope_tree import fold_index
+
+_NESTING = 3
+_LEAST_LAYERS = 4  # of a plain sequence
+
+
+class Blocks(NamedTuple):
+    """Calls that could each be a checkpoint, by the first and the last birth in each."""
+
+    name: str
+    spans: list[tuple[float, float]]
+    segments: int | None = None  # where they are groups of a sequence's single layers
+
+
+def ways_to_divide(recorded: Recorded) -> list[Blocks]:
+    by_scope = [each for depth in range(_NESTING) for each in _by_scope(recorded.forward, depth)]
+    return by_scope or list(_by_stack(recorded))
+
+
+def _numbered_prefix(scope: str, depth: int) -> str:
+    names = scope.split("/")
+    numbered = [position for position, name in enumerate(names) if fold_index(name) != name]
+    return "/".join(names[: numbered[depth] + 1]) if depth < len(numbered) else ""
+
+
+def _family(prefix: str) -> str:
+    return "/".join(map(fold_index, prefix.split("/")))
+
+
+def _by_scope(forward: Lives, depth: int) -> Iterator[Blocks]:
+    prefixes = {scope: _numbered_prefix(scope, depth) for scope in {each.scope for each in forward}}
+    members: dict[str, set[str]] = defaultdict(set)
+    for prefix in filter(None, prefixes.values()):
+        members[_family(prefix)].add(prefix)
+    calls = [
+        (prefix, list(lives))
+        for prefix, lives in groupby(forward, lambda life: prefixes[life.scope])
+        if len(members.get(_family(prefix), ())) > 1
+    ]
+    if not calls:
+        return
+    sizes: Counter[str] = Counter()
+    for prefix, lives in calls:
+        sizes[_family(prefix)] += total(lives)
+    name = ", ".join(family for family, _ in sizes.most_common())
+    name = "the model's parts" if name == "*" else name
+    yield Blocks(name, [(lives[0].start, lives[-1].start) for _, lives in calls])
+    if len(sizes) == 1 and all(life.scope == prefix for prefix, lives in calls for life in lives):
+        yield from _in_segments(name, calls)
+
+
+def _in_segments(name: str, calls: list[tuple[str, Lives]]) -> Iterator[Blocks]:
+    """As `checkpoint_sequential` divides them. It leaves the last segment alone."""
+    numbers = [prefix.replace("/", ".").rpartition(".")[2] for prefix, _ in calls]
+    if not all(number.isdecimal() and len(number) < 6 for number in numbers):
+        return
+    layers = max(map(int, numbers)) + 1
+    if layers < _LEAST_LAYERS or len(set(numbers)) < len(numbers):
+        return
+    segments = round(math.sqrt(layers))
+    grouped: dict[int, Lives] = defaultdict(list)
+    for number, (_, lives) in zip(numbers, calls, strict=True):
+        grouped[int(number) // (layers // segments)] += lives
+    spans = [(each[0].start, each[-1].start) for n, each in grouped.items() if n < segments - 1]
+    yield Blocks(name, spans, segments)
+
+
+def _by_stack(recorded: Recorded) -> Iterator[Blocks]:
+    """Follows the calls that hold most, until one of them repeats evenly: a loop over layers."""
+    paths: dict[int | None, list[Frame]] = {}
+    for life in recorded.forward:
+        if life.event.stack not in paths:
+            frames = reversed(recorded.frames(life))
+            paths[life.event.stack] = [f for f in frames if origin(f) != "native"]
+    lives = recorded.forward
+    for depth in range(max(map(len, paths.values()), default=0)):
+        callers: dict[Frame, Lives] = defaultdict(list)
+        for life in lives:
+            if depth < len(path := paths[life.event.stack]):
+                callers[path[depth]].append(life)
+        if not callers:
+            return
+        frame, lives = max(callers.items(), key=lambda item: total(item[1]))
+        if frame.name == "forward" and (spans := _even_repeats(lives)):
+            yield Blocks(f"the blocks called at {describe(frame)}", spans)
+            return
+
+
+def _even_repeats(lives: Lives) -> list[tuple[float, float]]:
+    """A block may run a line twice, as with two norms, so the shortest period is tried first."""
+    keys = [(life.event.stack, life.size) for life in lives]
+    marks = [position for position, key in enumerate(keys) if key == keys[0]]
+    for stride in range(1, min(len(marks), 9)):
+        bounds = list(pairwise([*marks[::stride], len(lives)]))
+        shapes = Counter(tuple(stack for stack, _ in keys[a:b]) for a, b in bounds)
+        commonest, alike = shapes.most_common(1)[0]
+        if alike >= max(2, 0.75 * len(bounds)) and len(commonest) > 1:
+            return [(lives[a].start, lives[b - 1].start) for a, b in bounds]
+    return []

@@ -1,0 +1,83 @@
+"""Keeps only each block's output, and runs the block again just before its backward pass."""
+
+from bisect import bisect_left, bisect_right
+from functools import partial
+
+from streamprof.predict.whatif.blocks import Blocks, ways_to_divide
+from streamprof.predict.whatif.lives import MOMENT, Change, Life, Lives, Recorded
+
+
+def checkpointing(recorded: Recorded) -> Change | None:
+    ways = ways_to_divide(recorded) if recorded.trains else []
+    if not ways:
+        return None
+    best = min(ways, key=lambda way: recorded.peak(_checkpointed(way, recorded, recorded.lives)))
+    what = f"checkpoint {best.name} ({len(best.spans)} blocks)"
+    code = "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
+    if best.segments:
+        what = f"checkpoint {best.name} in {best.segments} segments"
+        code = (
+            f"x = torch.utils.checkpoint.checkpoint_sequential(layers, {best.segments}, x, "
+            "use_reentrant=False)"
+        )
+    elif recorded.is_transformers_model:
+        code = "model.gradient_checkpointing_enable()"
+    return Change("checkpointing", what, code, partial(_in_any_pass, best.name, best.segments))
+
+
+def _in_any_pass(name: str, segments: int | None, recorded: Recorded, lives: Lives) -> Lives:
+    for way in ways_to_divide(recorded) if recorded.trains else ():
+        if way.segments == segments and set(way.name.split(", ")) == set(name.split(", ")):
+            return _checkpointed(way, recorded, lives)
+    return lives
+
+
+def _checkpointed(blocks: Blocks, recorded: Recorded, lives: Lives) -> Lives:
+    forward = sorted(filter(recorded.is_forward, lives), key=lambda life: life.start)
+    starts = [life.start for life in forward]
+    frees = sorted(life.end for life in forward if life.end > recorded.turn)
+    replaced: dict[Life, Lives] = {}
+    output = None
+    for first, last in blocks.spans:
+        inside = forward[bisect_left(starts, first) : bisect_right(starts, last)]
+        given, output = output, _output(inside, last)
+        saved = [life for life in inside if life.end > recorded.turn and life is not output]
+        in_backward = [life.end for life in saved if life.end <= recorded.backward_end]
+        for life in saved:
+            # Whatever the program itself keeps past the backward pass stays.
+            if life in replaced or (in_backward and life.end > recorded.backward_end):
+                continue
+            until = recorded.turn if recorded.is_cast_weight(life) else last + MOMENT
+            replaced[life] = [life.during(life.start, until)]
+        if not in_backward:  # the recording ends before it
+            continue
+        earlier = bisect_left(frees, min(in_backward))
+        again = frees[earlier - 1] if earlier else recorded.turn
+        for life in inside:
+            if life is not output and life.end <= recorded.backward_end:
+                replaced.setdefault(life, [life]).append(_rerun(life, first, last, again, recorded))
+        if given is not None and given.end < max(in_backward):
+            replaced[given] = [given.during(given.start, max(in_backward))]
+    return [each for life in lives for each in replaced.get(life, (life,))]
+
+
+def _output(inside: Lives, last: float) -> Life | None:
+    """The largest result of the last call whose results leave the block."""
+    leaving = [life for life in inside if life.end > last + MOMENT]
+    final = leaving[-1].event if leaving else None
+    results = [
+        life
+        for life in leaving[-5:]
+        if final and (life.event.op, life.event.stack) == (final.op, final.stack)
+    ]
+    return max(reversed(results), key=lambda life: life.size, default=None)
+
+
+def _rerun(life: Life, first: float, last: float, again: float, recorded: Recorded) -> Life:
+    """The block's own order, squeezed in between the free at `again` and the next birth."""
+
+    def squeezed(time: float) -> float:
+        return again + (min(time, last + 1) - first + 1) / (last - first + 3) * MOMENT
+
+    end = life.end if life.end > recorded.turn else squeezed(life.end)
+    return life.during(squeezed(life.start), end)

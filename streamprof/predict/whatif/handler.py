@@ -1,0 +1,62 @@
+"""Fills in each device's options."""
+
+from streamprof.events.devices import is_accelerator
+from streamprof.handlers.passes import Passes
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState
+from streamprof.predict.whatif.lives import Recorded
+from streamprof.predict.whatif.options import Estimator
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.findings import Check
+from streamprof.snapshot.options import Option
+
+MAX_LIVE = 200_000
+TOPIC = "Ways to lower the peak"
+
+
+class OptionsHandler(Handler):
+    def __init__(self, live: LiveState, passes: Passes) -> None:
+        self._live = live
+        self._passes = passes
+        self._known: dict[DeviceState, tuple[object, list[Option]]] = {}
+
+    def report(self, snapshot: Snapshot) -> None:
+        for name, device in self._live.devices.items():
+            records = self._passes.records(device)
+            if not any(records):
+                continue
+            failure = self._passes.failures.get(device)
+            kept = {each.within for each in (*records.values(), failure) if each}
+            if any(each.is_cut and each.trains for each in kept) or (
+                snapshot.devices[name].live_count > MAX_LIVE
+            ):
+                gap = f"{name} has too many tensors in one pass to estimate them."
+                snapshot.checks.append(Check("options", TOPIC, "none", gap))
+                continue
+            room = snapshot.room_on(name)
+            state = (kept, failure, room, any(e.last is None for e in kept) and snapshot.events)
+            if device not in self._known or self._known[device][0] != state:
+                self._known[device] = state, self._options(device, room, snapshot.world_size)
+            snapshot.devices[name].options = list(self._known[device][1])
+
+    def _options(self, device: DeviceState, room: int | None, ranks: int | None) -> list[Option]:
+        passes, stacks = self._passes, self._live.stacks
+        failure = passes.failures.get(device)
+        kept = dict.fromkeys(each.within for each in passes.records(device).values())
+        recorded = [Recorded(each, passes.tensors(device, each), stacks) for each in kept]
+        if failure:
+            tensors = passes.tensors(device, failure.within)
+            # The rest of that pass only unwinds.
+            recorded = [r for r, each in zip(recorded, kept, strict=True) if each != failure.within]
+            recorded.append(Recorded(failure.within, tensors, stacks, failure))
+        recorded.sort(key=lambda each: -each.peak(each.lives))
+        estimator = Estimator(recorded, ranks, can_offload=is_accelerator(device.name))
+        options = estimator.singles()
+        is_over = room is not None and estimator.peak > room
+        if is_over and (best := estimator.smallest_that_fits(room or 0)):
+            options = [best, *(option for option in options if option != best)]
+            best.recommended = True
+        for option in options:
+            option.at_least = failure is not None
+        return sorted(options, key=lambda option: option.peak_after)

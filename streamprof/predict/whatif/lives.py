@@ -1,0 +1,173 @@
+"""One pass as a list of lifetimes that can be rewritten. Time counts births."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from streamprof.events import Frame, TensorProduce
+from streamprof.handlers.passes import Failure, Pass
+from streamprof.ledger.stacks import StackTable
+from streamprof.ledger.tensor import Tensor
+
+NEVER = math.inf
+MOMENT = 0.5  # a tensor that is freed after birth n ends at n + MOMENT
+
+_GIVEN_ROLES = {"parameter", "gradient", "optimizer", "input", "communication", "buffer"}
+
+
+class Life(Struct, eq=False, gc=False):
+    """`role` is a category, or "update" for the optimizer's temporaries."""
+
+    size: int
+    start: float
+    end: float
+    role: str = "temporary"
+    event: TensorProduce = field(default_factory=lambda: TensorProduce(0, 0))
+    scope: str = ""
+    name: str = ""
+    is_renewed: bool = True  # it is born or freed in this pass, and so in every one
+
+    def scaled(self, factor: float) -> Life:
+        return replace(self, size=round(self.size * factor))
+
+    def during(self, start: float, end: float) -> Life:
+        return replace(self, start=start, end=end)
+
+
+Lives = list[Life]
+
+
+class Change(NamedTuple):
+    """A way to lower the peak. `rewrite` may be given lives that other changes have rewritten."""
+
+    name: str
+    what: str
+    code: str
+    rewrite: Callable[[Recorded, Lives], Lives]
+
+
+class Recorded:
+    """A pass as it happened. With a `failure` it ends there, as if the request had been served."""
+
+    def __init__(
+        self, of: Pass, tensors: list[Tensor], stacks: StackTable, failure: Failure | None = None
+    ) -> None:
+        self.stacks = stacks
+        self.first = of.first
+        self.last = failure.serial if failure else max((t.serial for t in tensors), default=0)
+        spans = list(zip(of.phases, of.phase_starts, [*of.phase_starts[1:], NEVER], strict=True))
+        # Where the forward computation ends, and the backward pass.
+        turns = [start for phase, start, _ in spans if phase in ("backward", "optimizer")]
+        self.turn = min([*turns, self.last]) + MOMENT
+        ends = [end for phase, _, end in spans if phase == "backward"]
+        self.backward_end = min(max(ends, default=self.turn - MOMENT), self.last) + MOMENT
+        self._update_end = max((e for phase, _, e in spans if phase == "optimizer"), default=0)
+        self.trains = of.trains
+        self.lives = [self._life(each, of) for each in tensors if each.serial <= self.last]
+        if failure:
+            for life in self.lives:
+                life.end = life.end if life.end < self.last + 1 and life.size else NEVER
+            self._add_request(failure)
+        self._recognise_older_tensors()
+
+    def _life(self, tensor: Tensor, of: Pass) -> Life:
+        freed = tensor.freed_after
+        end = NEVER if freed is None or freed > self.last else freed + MOMENT
+        role = tensor.category or ""
+        is_new = tensor.serial > self.first
+        if is_new and role not in _GIVEN_ROLES:
+            role = self._role(role, of.phase_of(tensor.serial), tensor.serial, end)
+        renewed = is_new or end < NEVER
+        return Life(
+            tensor.size, tensor.serial, end, role, tensor.event, tensor.scope, tensor.name, renewed
+        )
+
+    def _role(self, category: str, phase: str, start: int, end: float) -> str:
+        if phase == "optimizer":
+            outlives = end > min(self._update_end, self.last) + MOMENT
+            return "optimizer" if outlives and not category else "update"
+        if phase == "backward":
+            return "gradient" if end > self.backward_end and not category else "temporary"
+        return "activation" if start < self.turn else category
+
+    def _add_request(self, failure: Failure) -> None:
+        """What was freed just before it is gone; what the exception frees was still there."""
+        self.last += 1
+        roles = {"optimizer": "update", "backward": "temporary", "": "other"}
+        role = roles.get(failure.phase, "activation")
+        latest = self.lives[-1] if self.lives else Life(0, 0, 0)
+        if role == "activation":
+            self.turn = self.backward_end = self.last + MOMENT
+        self.lives.append(Life(failure.size, self.last, NEVER, role, scope=latest.scope))
+
+    def _recognise_older_tensors(self) -> None:
+        """Without categories, what has a gradient's size is its parameter, and then its state."""
+        if self.of("parameter"):
+            return
+        gradients = Counter(life.size for life in self.of("gradient"))
+        seen: Counter[int] = Counter()
+        for life in self.lives:
+            if life.role in ("", "preexisting") and not life.is_renewed and life.size in gradients:
+                copy = seen[life.size] // gradients[life.size]
+                life.role = "parameter" if copy == 0 else "optimizer" if copy <= 2 else life.role
+                seen[life.size] += 1
+
+    def of(self, role: str) -> Lives:
+        return [life for life in self.lives if life.role == role]
+
+    def is_forward(self, life: Life) -> bool:
+        return life.role == "activation" and self.first < life.start < self.turn
+
+    @cached_property
+    def forward(self) -> Lives:
+        return [life for life in self.lives if self.is_forward(life)]
+
+    @cached_property
+    def parameter_shapes(self) -> set[tuple[int, ...]]:
+        """Matrices in both orders."""
+        shapes = {tuple(shape) for life in self.of("parameter") if (shape := life.event.shape)}
+        return shapes | {shape[::-1] for shape in shapes if len(shape) == 2}
+
+    def is_cast_weight(self, life: Life) -> bool:
+        """Autocast keeps these until the forward computation ends."""
+        return life.event.op == "aten::_to_copy" and life.event.shape in self.parameter_shapes
+
+    def frames(self, life: Life) -> tuple[Frame, ...]:
+        return self.stacks.frames(life.event.stack)
+
+    @cached_property
+    def is_transformers_model(self) -> bool:
+        stacks = {life.event.stack for life in self.forward}
+        files = {frame.file for stack in stacks for frame in self.stacks.frames(stack)}
+        return any("transformers/models/" in file.replace("\\", "/") for file in files)
+
+    def levels(self, lives: Lives) -> NDArray[np.int64]:
+        """The live bytes after each birth of this pass, in order."""
+        starts, ends = np.array([each.start for each in lives]), np.array([e.end for e in lives])
+        sizes = np.array([life.size for life in lives], np.int64)
+        times = np.concatenate([ends, starts])  # of equal times, the free comes first
+        order = np.argsort(times, kind="stable")
+        running = np.cumsum(np.concatenate([-sizes, sizes])[order])
+        levels: NDArray[np.int64] = running[(order >= len(lives)) & (times[order] > self.first)]
+        return levels
+
+    def peak(self, lives: Lives) -> int:
+        return int(self.levels(lives).max(initial=0))
+
+
+def total(lives: Iterable[Life]) -> int:
+    return sum(life.size for life in lives)
+
+
+def brief(size: int, at: float, role: str = "temporary") -> Life:
+    """Memory that is held for no other birth than its own."""
+    return Life(size, at, at + MOMENT / 8, role)

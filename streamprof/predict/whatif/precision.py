@@ -1,0 +1,44 @@
+"""The whole model in bfloat16."""
+
+from streamprof.predict.whatif.lives import MOMENT, Change, Life, Lives, Recorded, total
+
+
+def precision(recorded: Recorded) -> Change | None:
+    parameters = recorded.of("parameter")
+    if 2 * total(e for e in parameters if e.event.dtype == "float32") <= total(parameters):
+        return None
+    what = "hold weights, state and activations in bfloat16 (check that it still converges)"
+    return Change("precision", what, "model.to(torch.bfloat16)  # and its inputs", _in_bfloat16)
+
+
+def _in_bfloat16(recorded: Recorded, lives: Lives) -> Lives:
+    """Norms that are written out, unfused attention and transformers' losses stay in float32."""
+    by_op: dict[str | None, Lives] = {}
+    for life in filter(recorded.is_forward, lives):
+        by_op.setdefault(life.event.op, []).append(life)
+    norms = by_op.get("aten::rsqrt", [])
+    losses = by_op.get("aten::_log_softmax", []) if recorded.is_transformers_model else []
+    softmaxes = by_op.get("aten::_softmax", []) if norms and recorded.is_transformers_model else []
+    wide = {
+        life.event.stack for life in (*losses, *softmaxes, *by_op.get("aten::_safe_softmax", []))
+    }
+    norm_scopes = {f"backward/{life.scope}" for life in norms if life.scope}
+
+    result = []
+    for life in lives:
+        stays = (life.event.stack in wide - {None} or life.scope in norm_scopes) and life.role in (
+            "activation",
+            "temporary",
+        )
+        if recorded.is_cast_weight(life) and life.role == "activation":
+            continue
+        result.append(life if stays or life.event.dtype != "float32" else life.scaled(1 / 2))
+    at = {life.start: life for life in lives}
+    # A norm saves a wide copy of its input in place of the input; its result follows its rsqrt.
+    result += [
+        at[norm.start + 1].scaled(1 / 2).during(norm.start, norm.end)
+        for norm in norms
+        if norm.start + 1 in at
+    ]
+    result += [Life(loss.size, loss.start, loss.start + MOMENT) for loss in losses]
+    return result + [softmax.scaled(1 / 2) for softmax in softmaxes]
