@@ -2,7 +2,7 @@
 
 import gc
 import re
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import pytest
@@ -71,7 +71,6 @@ def gpt2():
     config = transformers.GPT2Config(
         vocab_size=1500, n_embd=96, n_layer=4, n_head=4, n_positions=128, attn_pdrop=0.0
     )
-    config.bos_token_id = config.eos_token_id = None
     model = transformers.GPT2LMHeadModel(config)
     return _of_transformers(model, model.transformer, model.transformer.h, model.lm_head)
 
@@ -169,15 +168,14 @@ def _checkpoint(job, option):
             block.forward = partial(checkpoint, block.forward)
 
 
-@contextmanager
-def _eight_ranks():
+def _shard_over_eight_ranks(job, undo):
+    from torch.distributed.fsdp import fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
-    try:
-        yield
-    finally:
-        torch.distributed.destroy_process_group()
+    undo.callback(torch.distributed.destroy_process_group)
+    for unit in (*job.blocks, job.model):
+        fully_shard(unit)
 
 
 def _saved_outside_tensors():
@@ -197,20 +195,21 @@ def _saved_outside_tensors():
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-def _optimizer(model, changes):
+def _optimizer(model, changes, undo):
     if "optimizer_in_backward" not in changes:
         if "optimizer" in changes:
             return torch.optim.Adafactor(model.parameters(), foreach=False)
         return torch.optim.AdamW(model.parameters(), foreach="foreach" not in changes)
     for parameter in model.parameters():
         own = torch.optim.AdamW([parameter], foreach=False)
-        parameter.register_post_accumulate_grad_hook(
+        hook = parameter.register_post_accumulate_grad_hook(
             lambda _, own=own: (own.step(), own.zero_grad())[0]
         )
+        undo.callback(hook.remove)  # or the next recording would find this model still there
     return None
 
 
-def _train(build, batch, option):
+def _training(build, batch, option, undo):
     changes = option.change.split("+") if option else []
     torch.manual_seed(0)
     job, parts = build(), 1
@@ -221,35 +220,33 @@ def _train(build, batch, option):
     if "batch" in changes:
         batch, parts = int(re.search(r"batch from \d+ to (\d+)", option.what)[1]), 2
     if "sharding" in changes:
-        from torch.distributed.fsdp import fully_shard
-
-        for unit in (*job.blocks, job.model):
-            fully_shard(unit)
-    optimizer = _optimizer(job.model, changes)
+        _shard_over_eight_ranks(job, undo)
+    optimizer = _optimizer(job.model, changes, undo)
     loss_of = job.chunked_loss if "chunked_loss" in changes else job.loss
-    yield  # what it took to build the model in float32, and whole, is not the training's
-    for _ in range(2):
-        for _ in range(parts):
-            with _saved_outside_tensors() if "offload" in changes else nullcontext():
-                loss = loss_of(*job.batch(batch, dtype))
-            loss.backward()
-        if optimizer:
-            optimizer.step()
-            optimizer.zero_grad()
-    yield
+
+    def train():
+        for _ in range(2):
+            for _ in range(parts):
+                with _saved_outside_tensors() if "offload" in changes else nullcontext():
+                    loss = loss_of(*job.batch(batch, dtype))
+                loss.backward()
+            if optimizer:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    return train
 
 
 def recorded(path, build, batch, option=None, capacity=None):
-    """The device's figures from a real run, which is called a GPU's so that offload applies."""
-    with _eight_ranks() if option and "sharding" in option.change else nullcontext():
-        stages = _train(build, batch, option)
-        next(stages)
+    """The figures of a real run. Its device is called a GPU, so that offload applies."""
+    with ExitStack() as undo:
+        train = _training(build, batch, option, undo)
         gc.collect()
-        with streamprof.record(path):
-            next(stages)
-        stages.close()
-    path.write_text(path.read_text().replace('"ev":"produce"', '"ev":"produce","device":"cuda:0"'))
-    return streamprof.replay(path, capacity=capacity).devices["cuda:0"]
+        with streamprof.record(path, force=True) as recording:
+            train()
+    path = recording.path  # a rank's log has a name of its own
+    path.write_text(path.read_text().replace('"device":"cpu"', '"device":"cuda:0"'))
+    return streamprof.replay(path, streamprof.Collector(capacity=capacity)).devices["cuda:0"]
 
 
 def errors(path, name, batch, capacity=None, wanted=lambda option: True):

@@ -1,6 +1,7 @@
 """Changes to what the forward pass leaves: a smaller batch, a chunked loss, offload."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -11,22 +12,21 @@ CHUNKS = 8
 _PER_SAMPLE = ("activation", "temporary", "input", "kv_cache")
 _MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::linear")
 _LOSSES = ("cross_entropy", "log_softmax")
-_NEIGHBOURS = 3  # births for which an offloaded tensor is still, or again, on the device
+_STILL_READ = 1.5  # births after its own, by when an offloaded tensor has left the device
 
 
 def batch_size(recorded: Recorded) -> int | None:
-    """What divides the first extent of all sizeable activations, and of the fresh inputs."""
+    """The inputs' first extent or, without inputs, what divides that of all large activations."""
     sizes: Counter[int] = Counter()
     for life in recorded.forward:
         if life.event.shape and not recorded.is_cast_weight(life):
             sizes[life.event.shape[0]] += life.size
     extents = [extent for extent, size in sizes.items() if size * 50 >= sizes.total()]
-    if not extents:
-        return None
-    common = math.gcd(*extents)
-    shapes = (life.event.shape for life in recorded.of("input") if life.event.shape)
-    given = [shape[0] for shape in shapes if shape[0] > 1 and common % shape[0] == 0]
-    return min(given, default=common)
+    if not extents or 1 in extents:
+        return min(extents, default=None)
+    firsts = {life.event.shape[0] for life in recorded.of("input") if life.event.shape}
+    given = [n for n in firsts if n > 1 and any(extent % n == 0 for extent in extents)]
+    return min(given, default=1 if firsts == {1} else math.gcd(*extents))
 
 
 def smaller_batches(recorded: Recorded) -> Iterator[Change]:
@@ -145,14 +145,15 @@ def offload(recorded: Recorded) -> Change | None:
 
 def _offloaded(recorded: Recorded, lives: Lives) -> Lives:
     has_turned = recorded.backward_end > recorded.turn
+    frees = sorted({recorded.turn, *(life.end for life in lives if life.end > recorded.turn)})
     result = []
     for life in lives:
         is_saved = recorded.is_forward(life) and life.end > recorded.turn
         if not is_saved or (has_turned and life.end > recorded.backward_end):
             result.append(life)
             continue
-        until = recorded.turn if recorded.is_cast_weight(life) else life.start + _NEIGHBOURS
+        until = recorded.turn if recorded.is_cast_weight(life) else life.start + _STILL_READ
         result.append(life.during(life.start, min(until, recorded.turn)))
-        if has_turned:
-            result.append(life.during(max(life.end - _NEIGHBOURS, recorded.turn), life.end))
+        if has_turned:  # it comes back for the node that frees it, after the one before that
+            result.append(life.during(frees[bisect_left(frees, life.end) - 1], life.end))
     return result

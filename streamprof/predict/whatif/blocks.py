@@ -48,6 +48,8 @@ def _by_scope(forward: Lives, depth: int) -> Iterator[Blocks]:
         for prefix, lives in groupby(forward, lambda life: prefixes[life.scope])
         if len(members.get(_family(prefix), ())) > 1
     ]
+    composite = {_family(prefix) for prefix, lives in calls if _has_parts(prefix, lives)}
+    calls = [call for call in calls if not composite or _family(call[0]) in composite]
     if not calls:
         return
     sizes: Counter[str] = Counter()
@@ -56,8 +58,12 @@ def _by_scope(forward: Lives, depth: int) -> Iterator[Blocks]:
     name = ", ".join(family for family, _ in sizes.most_common())
     name = "the model's parts" if name == "*" else name
     yield Blocks(name, [(lives[0].start, lives[-1].start) for _, lives in calls])
-    if len(sizes) == 1 and all(life.scope == prefix for prefix, lives in calls for life in lives):
+    if len(sizes) == 1 and not composite:
         yield from _in_segments(name, calls)
+
+
+def _has_parts(prefix: str, lives: Lives) -> bool:
+    return any(life.scope != prefix for life in lives)
 
 
 def _in_segments(name: str, calls: list[tuple[str, Lives]]) -> Iterator[Blocks]:

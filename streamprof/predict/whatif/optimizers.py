@@ -21,11 +21,10 @@ def _updating_singly(recorded: Recorded, lives: Lives, copies: int) -> Lives:
     updates = [life for life in lives if life.role == "update"]
     if not updates:
         return lives
-    shapes = {life.event.shape for life in _gradients(recorded, lives)}
-    # The temporaries were made in the loop's order, if there is one for each parameter.
-    in_order = [life for life in updates if life.event.shape in shapes] or updates
-    sizes = [0, *(life.size for life in in_order)]
-    if max(sizes) > max((life.size for life in _gradients(recorded, lives)), default=0):
+    wholes = {life.size for life in _gradients(recorded, lives)}
+    # The temporaries that are copies of a parameter were made in the loop's order.
+    sizes = [0, *(life.size for life in updates if life.size in wholes)]
+    if 2 * sum(sizes) < total(updates):
         return lives
     most = max(before + copies * size for before, size in pairwise(sizes))
     kept = [life for life in lives if life.role != "update"]

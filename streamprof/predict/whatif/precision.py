@@ -17,7 +17,11 @@ def _in_bfloat16(recorded: Recorded, lives: Lives) -> Lives:
     for life in filter(recorded.is_forward, lives):
         by_op.setdefault(life.event.op, []).append(life)
     norms = by_op.get("aten::rsqrt", [])
-    losses = by_op.get("aten::_log_softmax", []) if recorded.is_transformers_model else []
+    losses = [
+        life
+        for life in by_op.get("aten::_log_softmax", [])
+        if any(frame.file.endswith("loss_utils.py") for frame in recorded.frames(life))
+    ]
     softmaxes = by_op.get("aten::_softmax", []) if norms and recorded.is_transformers_model else []
     wide = {
         life.event.stack for life in (*losses, *softmaxes, *by_op.get("aten::_safe_softmax", []))
