@@ -64,6 +64,7 @@ class Digest(Struct):
     findings: list[str]  # their titles
     curve: Timeline  # only `max` is filled
     packed_peak: bytes  # compressed, since of a thousand ranks only two are ever opened
+    moments: dict[str, list[int]] = {}  # by phase, the live bytes after each birth; for a sweep
 
     def holdings(self) -> Peak:
         return msgspec.json.decode(zlib.decompress(self.packed_peak), type=Peak)
@@ -148,4 +149,5 @@ def digest_of(path: str | Path, snapshot: Snapshot, wanted_device: str | None = 
         findings=[shorten(finding.title, _TEXT_LIMIT) for finding in snapshot.findings],
         curve=_coarse(device.timeline),
         packed_peak=zlib.compress(msgspec.json.encode(device.peak), 1),
+        moments={each.phase: each.levels or [each.bytes] for each in device.phases},
     )

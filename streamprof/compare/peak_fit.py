@@ -31,6 +31,7 @@ class Fit(Struct):
     largest_value: float | None = None
     extrapolated: bool = False
     cautions: list[str] = []
+    phase: str | None = None  # the formula is that of this phase's moment that sets the limit
 
 
 def fit_peaks(
@@ -71,7 +72,7 @@ def fit_peaks(
 def _solve(fit: Fit, model: Polynomial, peaks: Mapping[float, int], capacity: int) -> None:
     low, high = fit.measured
     if model(high) - model(low) < 1:
-        fit.cautions.append(f"The peak does not grow with {fit.hparam}, so it sets no limit.")
+        fit.cautions.append(f"The peak does not grow with {fit.hparam}: these runs show no limit.")
         return
     whole = all(float(value).is_integer() for value in peaks)
     # Half a byte of room, so that rounding does not lose a value that fits exactly.
@@ -82,7 +83,3 @@ def _solve(fit: Fit, model: Polynomial, peaks: Mapping[float, int], capacity: in
         return
     fit.largest_value = largest = math.floor(largest) if whole else largest
     fit.extrapolated = not low <= largest <= high
-    # A measurement outranks the line.
-    too_big = [value for value, peak in peaks.items() if peak > capacity and value <= largest]
-    if too_big:
-        fit.cautions.append(f"But {fit.hparam} = {min(too_big)} was measured above the capacity.")

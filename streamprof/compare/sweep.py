@@ -8,7 +8,8 @@ from msgspec import Struct, field
 
 from streamprof.base.units import parse_size, plural
 from streamprof.compare.digest import Digest
-from streamprof.compare.peak_fit import Fit, fit_peaks
+from streamprof.compare.moment_fit import Moments, fit_runs
+from streamprof.compare.peak_fit import Fit
 from streamprof.compare.tally import Tally
 from streamprof.readers.tensorboard.logdir import LoggedSession, MetricName
 from streamprof.readers.tensorboard.messages import flattened
@@ -18,7 +19,7 @@ _UNIT = re.compile(r"(?<![a-z])(?:([kmgt]i?b)|bytes)(?![a-z])")
 _PEAK = re.compile(r"peak|max.*(?:mem|alloc)")
 
 
-class Run(Struct):
+class Run(Struct, dict=True):
     """One session. `metrics` are TensorBoard's, each with the value that was written last."""
 
     name: str
@@ -36,6 +37,9 @@ class Run(Struct):
     oom_count: int = 0
     complete: bool = True
     metrics: dict[str, float] = {}
+
+    def __post_init__(self) -> None:
+        self.moments: Moments = {}  # not a field, so that the JSON leaves it out
 
 
 class Group(Struct):
@@ -72,7 +76,7 @@ def run_of_trace(name: str, digest: Digest) -> Run:
     session = digest.session or Session()
     run = _run(name, session, session.status, digest.source)
     run.peak_bytes, run.device = digest.peak_bytes, digest.device
-    run.oom_count, run.complete = digest.oom_count, digest.complete
+    run.oom_count, run.complete, run.moments = digest.oom_count, digest.complete, digest.moments
     return run
 
 
@@ -186,13 +190,13 @@ def _fit_series(
     whole = [run for run in usable if run.status == "success"]
     if len(_values(whole, hparam)) > 1:
         usable = whole
-    peaks: dict[float, int] = {}
-    for run in usable:
-        value = run.hparams[hparam]
-        peaks[value] = max(peaks.get(value, 0), run.peak_bytes or 0)
-    if len(peaks) < 2:
+    by_peak = sorted(usable, key=lambda run: run.peak_bytes or 0)
+    highest = {run.hparams[hparam]: run for run in by_peak}
+    if len(highest) < 2:
         return None
-    fit = fit_peaks(hparam, fixed, peaks, capacity)
+    peaks = {value: run.peak_bytes or 0 for value, run in highest.items()}
+    moments = {value: run.moments for value, run in highest.items()}
+    fit = fit_runs(hparam, fixed, peaks, moments, capacity)
     if left_out := len(runs) - len(usable):
         fit.cautions.append(
             f"Left out {plural(left_out, 'session')} that failed, ran out of memory or never ended."

@@ -52,6 +52,7 @@ class Failure(NamedTuple):
     serial: int
     phase: str
     within: Pass
+    live: frozenset[int]  # serials
 
 
 class Passes(Handler):
@@ -88,8 +89,9 @@ class Passes(Handler):
 
     def on_oom(self, event: OutOfMemory) -> None:
         if self._current is not None and event.size is not None:
-            failure = Failure(event.size, self._live.serial, self._phase, self._current)
-            self.failures[self._live.device(event.device)] = failure
+            device, serial = self._live.device(event.device), self._live.serial
+            live = frozenset(tensor.serial for tensor in self._index.by_birth(device))
+            self.failures[device] = Failure(event.size, serial, self._phase, self._current, live)
 
     def records(self, device: DeviceState) -> dict[str, Record]:
         """By phase."""

@@ -5,8 +5,12 @@ from streamprof.base.paths import natural_order
 from streamprof.base.units import plural
 from streamprof.compare.sweep import Run, Runs, run_of_logged, run_of_trace
 from streamprof.events.devices import is_device
+from streamprof.pipeline.driver import Driver
 from streamprof.pipeline.folders import Folder
+from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.parallel import FilesDone, replay_all
+from streamprof.pipeline.questions import figures, new_collector
+from streamprof.predict.whatif.moments import MomentsHandler
 from streamprof.readers.tensorboard.logdir import LogDir
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.anomalies import Anomalies
@@ -26,7 +30,12 @@ def read_runs(
     exported = _add_logged(result, inputs, peak_metric)
     taken = {run.name for run in result.sessions}
     digests, unreadable, notes = replay_all(
-        inputs, device=device, jobs=jobs, scheduler=scheduler, progress=progress
+        inputs,
+        device=device,
+        jobs=jobs,
+        scheduler=scheduler,
+        progress=progress,
+        replay=_with_moments,
     )
     result.notes += notes
     result.skip(unreadable, read_any=bool(digests or result.sessions))
@@ -40,6 +49,7 @@ def read_runs(
         elif peak_metric is None:
             for run in exported[digest.fingerprint]:
                 run.peak_bytes, run.device = digest.peak_bytes, digest.device
+                run.moments = digest.moments
     if device is not None and peak_metric is None:
         _drop_other_peaks(result, device)
     if not result.sessions:
@@ -52,6 +62,11 @@ def read_runs(
         raise result.nothing_read(inputs.root)
     result.sessions.sort(key=lambda run: natural_order(run.name))
     return result
+
+
+def _with_moments(path: str) -> Snapshot:
+    collector = new_collector([*figures(), MomentsHandler])
+    return Driver(Input(path), collector).run(accept_saved=True)
 
 
 def _drop_other_peaks(result: Runs, device: str) -> None:

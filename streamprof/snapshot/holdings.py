@@ -67,7 +67,7 @@ class Peak(Holdings):
     within_line: dict[str, int] = {}  # the parts of the first row of `by_line`, if that holds most
 
 
-class PhasePeak(Struct):
+class PhasePeak(Struct, omit_defaults=True):
     """The most live bytes in one phase of any step. The phase "" is all that lies between."""
 
     phase: str
@@ -76,6 +76,7 @@ class PhasePeak(Struct):
     step: int | None
     scope: str
     by_category: dict[str, int]
+    levels: list[int] = []  # after each birth of the pass in which it peaked; only for a sweep
 
 
 class ScopePeak(Struct):

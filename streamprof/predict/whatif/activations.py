@@ -148,11 +148,13 @@ def _offloaded(recorded: Recorded, lives: Lives) -> Lives:
     frees = sorted({recorded.turn, *(life.end for life in lives if life.end > recorded.turn)})
     result = []
     for life in lives:
-        is_saved = recorded.is_forward(life) and life.end > recorded.turn
+        is_input = life.role == "input" and life.start < recorded.turn and has_turned
+        is_saved = (is_input or recorded.is_forward(life)) and life.end > recorded.turn
         if not is_saved or (has_turned and life.end > recorded.backward_end):
             result.append(life)
             continue
-        until = recorded.turn if recorded.is_cast_weight(life) else life.start + _STILL_READ
+        is_held = is_input or recorded.is_cast_weight(life)
+        until = recorded.turn if is_held else life.start + _STILL_READ
         result.append(life.during(life.start, min(until, recorded.turn)))
         if has_turned:  # it comes back for the node that frees it, after the one before that
             result.append(life.during(frees[bisect_left(frees, life.end) - 1], life.end))

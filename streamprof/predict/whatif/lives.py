@@ -25,12 +25,12 @@ _GIVEN_ROLES = {"parameter", "gradient", "optimizer", "input", "communication", 
 
 
 class Life(Struct, eq=False, gc=False):
-    """`role` is a category, or "update" for the optimizer's temporaries."""
+    """`role` is a category, "update" (the optimizer's temporary) or "overhead" (a change's own)."""
 
     size: int
     start: float
     end: float
-    role: str = "temporary"
+    role: str = "overhead"
     event: TensorProduce = field(default_factory=lambda: TensorProduce(0, 0))
     scope: str = ""
     name: str = ""
@@ -63,7 +63,8 @@ class Recorded:
     ) -> None:
         self.stacks = stacks
         self.first = of.first
-        self.last = failure.serial if failure else max((t.serial for t in tensors), default=0)
+        latest = max((each.freed_after or each.serial for each in tensors), default=0)
+        self.last = failure.serial if failure else of.last or latest
         spans = list(zip(of.phases, of.phase_starts, [*of.phase_starts[1:], NEVER], strict=True))
         # Where the forward computation ends, and the backward pass.
         turns = [start for phase, start, _ in spans if phase in ("backward", "optimizer")]
@@ -72,15 +73,14 @@ class Recorded:
         self.backward_end = min(max(ends, default=self.turn - MOMENT), self.last) + MOMENT
         self._update_end = max((e for phase, _, e in spans if phase == "optimizer"), default=0)
         self.trains = of.trains
+        self._unwound = failure.live if failure else frozenset()  # freed only by the exception
         self.lives = [self._life(each, of) for each in tensors if each.serial <= self.last]
         if failure:
-            for life in self.lives:
-                life.end = life.end if life.end < self.last + 1 and life.size else NEVER
             self._add_request(failure)
         self._recognise_older_tensors()
 
     def _life(self, tensor: Tensor, of: Pass) -> Life:
-        freed = tensor.freed_after
+        freed = None if tensor.serial in self._unwound else tensor.freed_after
         end = NEVER if freed is None or freed > self.last else freed + MOMENT
         role = tensor.category or ""
         is_new = tensor.serial > self.first
@@ -100,7 +100,6 @@ class Recorded:
         return "activation" if start < self.turn else category
 
     def _add_request(self, failure: Failure) -> None:
-        """What was freed just before it is gone; what the exception frees was still there."""
         self.last += 1
         roles = {"optimizer": "update", "backward": "temporary", "": "other"}
         role = roles.get(failure.phase, "activation")
@@ -168,6 +167,6 @@ def total(lives: Iterable[Life]) -> int:
     return sum(life.size for life in lives)
 
 
-def brief(size: int, at: float, role: str = "temporary") -> Life:
+def brief(size: int, at: float, role: str = "overhead") -> Life:
     """Memory that is held for no other birth than its own."""
     return Life(size, at, at + MOMENT / 8, role)

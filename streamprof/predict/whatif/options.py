@@ -32,6 +32,7 @@ _EXCLUSIVE = (
     {"sharding", "optimizer_in_backward"},
     {optimizers.ONE_AT_A_TIME, "optimizer", "optimizer_in_backward"},
     {"checkpointing", "offload"},
+    {"sharding", "offload"},
 )
 Changes = tuple[Change, ...]
 

@@ -1,6 +1,6 @@
 """The whole model in bfloat16."""
 
-from streamprof.predict.whatif.lives import MOMENT, Change, Life, Lives, Recorded, total
+from streamprof.predict.whatif.lives import MOMENT, Change, Lives, Recorded, total
 
 
 def precision(recorded: Recorded) -> Change | None:
@@ -44,5 +44,5 @@ def _in_bfloat16(recorded: Recorded, lives: Lives) -> Lives:
         for norm in norms
         if norm.start + 1 in at
     ]
-    result += [Life(loss.size, loss.start, loss.start + MOMENT) for loss in losses]
+    result += [loss.during(loss.start, loss.start + MOMENT) for loss in losses]
     return result + [softmax.scaled(1 / 2) for softmax in softmaxes]

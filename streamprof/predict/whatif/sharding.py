@@ -59,7 +59,7 @@ def _sharded(devices: int, recorded: Recorded, lives: Lives) -> Lives:
     for position, life in enumerate(gradients):
         in_order = 1 + position * len(spans) // len(gradients)
         by_unit[_unit(pattern, life) if is_named else in_order].append(life)
-    result += [life.during(life.start, end) for life in by_unit.pop("", ())]
+    result += [Life(life.size, life.start, end) for life in by_unit.pop("", ())]
     return result + _in_backward(list(by_unit.values()), block, recorded)
 
 
@@ -77,5 +77,5 @@ def _in_backward(gradients: list[Lives], block: int, recorded: Recorded) -> Live
         Life(block, ends[0], recorded.backward_end),
     ]
     for unit, end in zip(gradients, ends, strict=True):
-        result += [life.during(life.start, max(end, life.start + MOMENT)) for life in unit]
+        result += [Life(life.size, life.start, max(end, life.start + MOMENT)) for life in unit]
     return result

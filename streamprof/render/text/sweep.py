@@ -115,7 +115,8 @@ def fit_lines(fit: Fit) -> list[str]:
         else f"{fit.quality}: R² {fit.r_squared:.4f} over {fit.points} values, "
         f"off by {format_size(fit.max_error_bytes)} at most"
     )
-    lines = [f"Fit{where}: peak = {_formula(fit)}", f"  The fit is {quality}."]
+    peak = f"peak of the {fit.phase} phase" if fit.phase else "peak"
+    lines = [f"Fit{where}: {peak} = {_formula(fit)}", f"  The fit is {quality}."]
     if fit.capacity is not None and fit.largest_value is not None:
         low, high = map(_cell, fit.measured)
         beyond = f" (extrapolated; {low} to {high} were measured)" if fit.extrapolated else ""

@@ -1,0 +1,22 @@
+"""The live bytes after each birth of a phase, to hold against the same moments of another run."""
+
+from streamprof.handlers.passes import Passes
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.live import LiveState
+from streamprof.predict.whatif.lives import Recorded
+from streamprof.snapshot import Snapshot
+
+
+class MomentsHandler(Handler):
+    def __init__(self, live: LiveState, passes: Passes) -> None:
+        self._live = live
+        self._passes = passes
+
+    def report(self, snapshot: Snapshot) -> None:
+        for name, device in self._live.devices.items():
+            for peak in snapshot.devices[name].phases:
+                within = self._passes.records(device)[peak.phase].within
+                recorded = Recorded(within, self._passes.tensors(device, within), self._live.stacks)
+                births = (int(life.start) for life in recorded.lives if life.start > within.first)
+                levels = zip(births, recorded.levels(recorded.lives).tolist(), strict=True)
+                peak.levels = [level for n, level in levels if within.phase_of(n) == peak.phase]
