@@ -300,3 +300,15 @@ def test_adding_hyperparameters_does_not_change_whether_a_run_is_whole(
 
 def test_an_export_and_its_json_do_not_share_standard_output(sweep):
     assert cli("export", sweep / "b2.jsonl", "--to", "log", "-o", "-", "--json").status == 2
+
+
+@pytest.mark.parametrize(
+    ("each", "largest", "caution"),
+    [(2**10, None, "cannot tell"), (2**17, 7392, "upper bound"), (10 * MIB, 92, None)],
+)
+def test_peaks_that_hardly_grow_are_not_extrapolated_far(tmp_path, each, largest, caution):
+    for batch in (32, 64, 128):
+        trial(tmp_path, f"b{batch}", 99 * MIB + batch * each, batch=batch)
+    (fit,) = runs(tmp_path, "--capacity", "1GiB")["fits"]
+    assert fit["largest_value"] == largest
+    assert [caution in text for text in fit["cautions"]] == [True] * bool(caution)
