@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from streamprof.base.errors import InputError, OutputError
+from streamprof.base.units import parse_size
 from streamprof.cli.common import Hparams, parse_hparams
 from streamprof.recording.launch import Plan
+from streamprof.recording.log.parts import checked_rotation
 from streamprof.recording.log.rank_paths import DEFAULT_LOG
 from streamprof.recording.steps import checked_window, parse_window
 
@@ -38,18 +40,30 @@ def command(
     hparam: Hparams = None,
     live: Annotated[bool, typer.Option("--live", help="Show memory while it runs.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing log.")] = False,
+    rotate: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Start a new part of the log at this size.")
+    ] = None,
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Keep only the newest finished parts.")
+    ] = None,
 ) -> None:
     """Record a PyTorch program into a log that survives being killed."""
     try:
         window = checked_window(None) if steps is None else parse_window(steps)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--steps") from error
+    try:
+        rotation = checked_rotation(None if rotate is None else parse_size(rotate), keep)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--rotate") from error
     if output in ("", "-"):
         raise typer.BadParameter("standard output is the script's; name a file", param_hint="-o")
     if not is_module:
         _check_script(script, output)
     hparams = parse_hparams(hparam)
-    plan = Plan(script, is_module, output, hparams, window.start, window.stop, force, live)
+    plan = Plan(
+        script, is_module, output, hparams, window.start, window.stop, force, live, rotation
+    )
     command_line = plan.command(arguments or [])
     if os.name == "nt":  # its exec would return to the shell at once
         sys.exit(subprocess.call(command_line))

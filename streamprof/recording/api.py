@@ -11,6 +11,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from streamprof.base.units import parse_size
+from streamprof.recording.log.parts import checked_rotation
 from streamprof.recording.log.rank_paths import DEFAULT_LOG
 from streamprof.recording.session import Session, recorders
 from streamprof.recording.steps import checked_window
@@ -55,13 +57,17 @@ def record(
     steps: range | int | None = None,
     name: str | None = None,
     force: bool = False,
+    rotate: int | str | None = None,
+    keep: int | None = None,
 ) -> Recording:
     """Records this thread's PyTorch tensors into the log at `path`, inside a `with` block.
 
     `steps` limits it to a window, such as `range(10, 20)`, or to the first so many. An existing
-    log is only replaced with `force`.
+    log is only replaced with `force`. `rotate` starts a new part at that size, such as "100MiB", and
+    only the `keep` newest of the finished parts stay.
     """
-    return Recording(Session(path, hparams, checked_window(steps), name, force))
+    rotation = checked_rotation(parse_size(rotate) if isinstance(rotate, str) else rotate, keep)
+    return Recording(Session(path, hparams, checked_window(steps), name, force, rotation=rotation))
 
 
 def step(number: int | None = None) -> None:

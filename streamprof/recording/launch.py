@@ -28,6 +28,7 @@ from typing import Any
 from streamprof.base.errors import StreamprofError
 from streamprof.base.paths import OUR_FOLDER
 from streamprof.recording.log.file import warn
+from streamprof.recording.log.parts import Rotation
 from streamprof.recording.session import Session
 from streamprof.render.text.terminal import tell
 
@@ -44,6 +45,7 @@ class Plan:
     stop_step: int
     force: bool
     live: bool
+    rotation: tuple[int, int | None] | None = None
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         """The command line that carries it out, with this interpreter's own flags."""
@@ -170,7 +172,8 @@ def main() -> None:
     plan, arguments = Plan(**json.loads(sys.argv[1])), sys.argv[2:]
     window = range(plan.first_step, plan.stop_step)
     name = plan.target if plan.is_module else os.path.basename(os.path.abspath(plan.target))
-    session = Session(plan.log, plan.hparams, window, name, plan.force)
+    rotation = plan.rotation and Rotation(*plan.rotation)
+    session = Session(plan.log, plan.hparams, window, name, plan.force, rotation=rotation)
     try:
         session.open_log()
     except StreamprofError as error:

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from streamprof.base.errors import OutputError, StreamprofError, missing_extra
 from streamprof.base.version import GENERATOR, LOG_VERSION
-from streamprof.events import Anomaly, Header, Note
-from streamprof.recording.log.file import LogExistsError, LogFile, warn
+from streamprof.events import Anomaly, Event, Header, Note
+from streamprof.recording.log.file import HEARTBEAT_SECONDS, LogExistsError, LogFile, warn
 from streamprof.recording.log.journal import UNSTAMPED, Journal
+from streamprof.recording.log.parts import Parts, Rotation, clear_earlier_parts
 from streamprof.recording.log.rank_paths import current_rank, log_path
 from streamprof.recording.log.writer import encode_lines, session_end, session_start, status_after
 
@@ -28,6 +29,8 @@ recorders: list[Recorder] = []  # those that are running
 
 
 class Session:
+    """A `plain` one follows this thread's tensors alone, as its devices and its times may be pretend."""
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -35,6 +38,9 @@ class Session:
         window: range,
         name: str | None,
         force: bool,
+        *,
+        rotation: Rotation | None = None,
+        plain: bool = False,
     ) -> None:
         self.rank = current_rank()
         self.path = log_path(path, self.rank)
@@ -44,6 +50,8 @@ class Session:
         self._window = window
         self._name = name
         self._force = force
+        self._rotation = rotation
+        self._plain = plain
         self._journal: Journal | None = None
         self._recorder: Recorder | None = None
         self._pid = os.getpid()
@@ -55,7 +63,9 @@ class Session:
             raise missing_extra("recording", "torch")
         self._unwritten_start = [session_start(self._hparams)]
         try:
-            file = LogFile(self.path, self._force)
+            if self._rotation is not None:
+                clear_earlier_parts(self.path, self._force)
+            file = LogFile(self.path, self._force, heartbeat=not self._plain)
         except LogExistsError:
             raise
         except OutputError as error:
@@ -63,7 +73,9 @@ class Session:
             return
         rank, world_size = self.rank or (None, None)
         header = Header(LOG_VERSION, self._name, rank, "ns", world_size, None, MEASURE, GENERATOR)
-        self._journal = journal = Journal(file)
+        header.heartbeat_secs = None if self._plain else HEARTBEAT_SECONDS
+        rotation = None if file.is_stream else self._rotation
+        self._journal = journal = Journal(file, rotation and Parts(file, header, rotation))
         self._pid = os.getpid()
         journal.add(header)
         journal.flush()
@@ -78,7 +90,9 @@ class Session:
         try:
             from streamprof.recording.torch.recorder import Recorder
 
-            recorder = Recorder(journal, self._window, lambda: self._write_start(journal))
+            recorder = Recorder(
+                journal, self._window, lambda: self._write_start(journal), self._plain
+            )
         except (ImportError, AttributeError) as error:
             text = f"this version of PyTorch cannot be recorded ({error}); upgrade torch"
             warn(text)
@@ -87,6 +101,13 @@ class Session:
         self._recorder = recorder
         recorders.append(recorder)
         recorder.start()
+
+    def write(self, *events: Event) -> None:
+        """Adds events from another source. Those whose `t` is `UNSTAMPED` get the time."""
+        if (journal := self._journal) is not None:
+            with journal.lock:
+                for event in events:
+                    journal.add(event)
 
     def stop(self, error: BaseException | None = None) -> None:
         journal, recorder = self._journal, self._recorder
@@ -116,6 +137,7 @@ class Session:
         while self._unwritten_start:
             journal.add(replace(self._unwritten_start.pop(), t=UNSTAMPED))
         journal.flush()
+        journal.file.flush()
 
     def _stop_at_exit(self) -> None:
         interactive = hasattr(sys, "ps1")  # there, the last exception ended nothing

@@ -5,6 +5,7 @@ from typing import Any
 
 from streamprof.events import Scope, ScopeFinish
 from streamprof.recording.log.file import LogFile, now
+from streamprof.recording.log.parts import Parts
 from streamprof.recording.log.writer import encode_lines
 
 ScopePath = tuple[str, ...]
@@ -15,8 +16,9 @@ UNSTAMPED = 0  # the `t` of an event until it is written
 class Journal:
     """Hold `lock` to use it: a GPU's backward pass runs on a thread of its own."""
 
-    def __init__(self, file: LogFile) -> None:
+    def __init__(self, file: LogFile, parts: Parts | None = None) -> None:
         self.file = file
+        self._parts = parts
         self.lock = threading.RLock()
         self.last_t = now()
         self._events: list[Any] = []
@@ -51,6 +53,8 @@ class Journal:
             for event in events:
                 if event.t == UNSTAMPED:
                     event.t = t
-            lines = encode_lines(events)
+            if self._parts is None:
+                self.file.write(encode_lines(events))
+            else:
+                self._parts.write(events, t)
             events.clear()
-            self.file.write(lines)

@@ -43,4 +43,6 @@ def log_path(path: str | os.PathLike[str], rank: Rank | None) -> Path:
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     if restart.isdecimal() and int(restart):
         tags += f".restart{restart}"
-    return result.with_name(f"{result.stem}{tags}{result.suffix}")
+    is_compressed = result.suffix.lower() in (".gz", ".zst")
+    suffix = "".join(result.suffixes[-2 if is_compressed else -1 :])
+    return result.with_name(f"{result.name.removesuffix(suffix)}{tags}{suffix}")

@@ -29,7 +29,7 @@ from streamprof.events import (
     TensorRelease,
     TensorUse,
 )
-from streamprof.recording.log.file import LogFile, now
+from streamprof.recording.log.file import HEARTBEAT_SECONDS, LogFile, now
 
 Status = Literal["success", "failure"]
 _MAX_HPARAM_DEPTH = 8
@@ -40,7 +40,8 @@ class LogWriter:
 
     The log begins with a header and `session_start`; `close`, or the end of a `with` block, adds
     `session_end`. An existing file is only replaced with `force`. If a write fails, the writer
-    warns once and drops the rest. In a forked child it writes nothing.
+    warns once and drops the rest. In a forked child it writes nothing. With `heartbeat`, a thread
+    adds a line to each pause of two seconds, by which readers know that the program is alive.
     """
 
     def __init__(
@@ -51,9 +52,12 @@ class LogWriter:
         hparams: Mapping[str, Any] | None = None,
         rank: int | None = None,
         force: bool = False,
+        heartbeat: bool = True,
     ) -> None:
-        first = Header(LOG_VERSION, name, rank, writer=GENERATOR), session_start(hparams)
-        self._file = LogFile(path, force)
+        pause = HEARTBEAT_SECONDS if heartbeat else None
+        header = Header(LOG_VERSION, name, rank, writer=GENERATOR, heartbeat_secs=pause)
+        first = header, session_start(hparams)
+        self._file = LogFile(path, force, heartbeat)
         self._lock = threading.RLock()  # a finalizer may write in the middle of a write
         self._steps = itertools.count()
         self.write(*first)

@@ -196,8 +196,15 @@ def _unwrapped(module: Module) -> Module:
 
 
 def instances(*kinds: type) -> list[Any]:
-    # `isinstance` would ask lazy proxies for their `__class__`, and wake them.
-    return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
+    """By the ids of their classes: `isinstance` would wake lazy proxies, and takes far longer."""
+    classes, pending = set(), list(kinds)
+    while pending:
+        kind = pending.pop()
+        if id(kind) not in classes:
+            classes.add(id(kind))
+            pending += type.__subclasses__(kind)
+    objects = gc.get_objects()
+    return list(itertools.compress(objects, map(classes.__contains__, map(id, map(type, objects)))))
 
 
 def _is_distributed() -> bool:

@@ -32,7 +32,10 @@ IDLE_FLUSH_SECONDS = 0.1
 class Recorder:
     """`on_open` is called when the window opens, before its first event."""
 
-    def __init__(self, journal: Journal, window: range, on_open: Callable[[], None]) -> None:
+    def __init__(
+        self, journal: Journal, window: range, on_open: Callable[[], None], plain: bool
+    ) -> None:
+        self._plain = plain
         self._journal = journal
         self._window = window
         self._on_open = on_open
@@ -126,7 +129,7 @@ class Recorder:
         if self._window != range(sys.maxsize):
             last = "on" if self._window.stop == sys.maxsize else f"to {self._window.stop - 1}"
             self._journal.add(Note(f"Only steps {self._window.start} {last} were recorded."))
-        self._mode.tracer = Tracer(self._journal, self.steps, self._scopes)
+        self._mode.tracer = Tracer(self._journal, self.steps, self._scopes, self._plain)
         self._observe(lambda tracer: tracer.models.count_older_tensors())
         self._mode.switch_on()
         self._watch_resizes()

@@ -19,7 +19,7 @@ from streamprof.events import Operator, Phase, Step, TensorUse
 from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath
 from streamprof.recording.steps import StepCounter
 from streamprof.recording.torch.devices import Gpus, out_of_memory
-from streamprof.recording.torch.keepers.watch import KeeperWatch
+from streamprof.recording.torch.keepers.watch import FULL_BAR, KeeperWatch
 from streamprof.recording.torch.models import Models
 from streamprof.recording.torch.roles import KV_CACHE
 from streamprof.recording.torch.sites import ENGINE, NodeSites, Site, Sites
@@ -60,7 +60,10 @@ class Call:
 class Tracer:
     """Callers hold the journal's lock, and have turned `__torch_function__` off."""
 
-    def __init__(self, journal: Journal, steps: StepCounter, scopes: dict[int, UserScope]) -> None:
+    def __init__(
+        self, journal: Journal, steps: StepCounter, scopes: dict[int, UserScope], plain: bool
+    ) -> None:
+        self._plain = plain
         self._journal = journal
         self._steps = steps
         self._user_scopes = scopes  # by thread
@@ -68,7 +71,7 @@ class Tracer:
         self.storages = Storages(journal, self._found_device)
         self.models = Models(self.storages)
         self.sites = Sites(journal, self._module_path, self._label_inputs)
-        self.keepers = KeeperWatch(journal, self.storages)
+        self.keepers = KeeperWatch(journal, self.storages, None if plain else FULL_BAR)
         self._pass = self.sites.current_pass
         self._phase = ""
         self._before_optimizer = 0  # the last id
@@ -326,7 +329,7 @@ class Tracer:
         return self.models.entered(module, caller, self.unseen())
 
     def _found_device(self, device: torch.device) -> None:
-        for event in self._gpus.found(device):
+        for event in () if self._plain else self._gpus.found(device):
             self._journal.add(event)
 
 

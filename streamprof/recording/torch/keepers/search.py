@@ -7,7 +7,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from time import thread_time
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ class Walk:
                 seen[id(start)] = start, None
                 (last_resort if _is_bounded(start) else queue).append(start)
         while queue or last_resort:
-            if perf_counter() > self._deadline:
+            if thread_time() > self._deadline:
                 self.is_cut_short = True
                 return
             thing = (queue or last_resort).popleft()
@@ -140,7 +140,7 @@ def module_name(thing: Any) -> str | None:
 
 def find_paths(wanted: Collection[int], seconds: float) -> dict[int, Path]:
     """By the storages' keys. Call it `undisturbed`, and drop the paths soon: they hold objects."""
-    began, modules = perf_counter(), user_modules()
+    began, modules = thread_time(), user_modules()
     known, obscure = roots(modules)
     walk = Walk(modules, began + seconds / 2)
     starts = [root for root in known if not walk.is_foreign(root.value)]
@@ -206,7 +206,7 @@ class _Climb:
         named = {id(root.value) for root in self._variables}
         level, is_closed, longest = tuple(self._above.values()), True, 0.0
         while level:
-            began = perf_counter()
+            began = thread_time()
             if began + 2 * longest > self._deadline:
                 return False
             holders = gc.get_referrers(*level)
@@ -218,7 +218,7 @@ class _Climb:
             is_closed &= len(level) <= _WIDEST_CLIMB
             level = level[:_WIDEST_CLIMB]
             del new
-            longest = max(longest, perf_counter() - began)
+            longest = max(longest, thread_time() - began)
         return is_closed
 
     def _holders_within(self) -> Counter[int]:

@@ -21,11 +21,11 @@ _MOST_KEEPERS = 32  # of one search
 class KeeperWatch:
     """A round is one pass of any loop: a step, or until a line outside the models runs again."""
 
-    def __init__(self, journal: Journal, storages: Storages) -> None:
+    def __init__(self, journal: Journal, storages: Storages, bar: Bar | None) -> None:
         self.round = 1
         self._journal = journal
         self._storages = storages
-        self._piles = Piles(FULL_BAR)
+        self._piles = bar and Piles(bar)
         self._last_id = 0
         self._step = 0
         self._high: dict[Pile, int] = {}  # each with the round in which to search
@@ -38,7 +38,7 @@ class KeeperWatch:
 
     def end_round(self, ends_step: bool = False) -> None:
         storages = self._storages
-        if storages.last_id != self._last_id:
+        if self._piles and storages.last_id != self._last_id:
             survivors = storages.born_after(self._last_id)
             self._last_id = storages.last_id
             for pile in self._piles.add(survivors, self.round, self._step):

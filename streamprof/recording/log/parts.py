@@ -1,0 +1,159 @@
+"""Rotates a log into parts, each of which can be read alone."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from streamprof.base.files import writing
+from streamprof.events import (
+    Counters,
+    DeviceInfo,
+    Header,
+    Keeper,
+    Note,
+    OutOfMemory,
+    Phase,
+    ReservedTotal,
+    Resume,
+    Sample,
+    Scope,
+    ScopeFinish,
+    SessionStart,
+    Stack,
+    Step,
+    TensorDeclare,
+    TensorProduce,
+    TensorRelease,
+)
+from streamprof.events.base import TimedEvent
+from streamprof.recording.log.file import LogExistsError, LogFile
+from streamprof.recording.log.writer import encode_lines
+
+SMALLEST_PART = 4096
+_MOST_FACTS = 1000
+
+# Events that hold until the next of their kind, each with the field that tells them apart.
+_FACTS: dict[type, str | None] = {
+    SessionStart: None,
+    Note: "text",
+    DeviceInfo: "device",
+    ReservedTotal: "device",
+    Counters: "device",
+    Keeper: "keeper",
+    Step: None,
+    Sample: None,
+    Phase: None,
+}
+_BEFORE_TENSORS = (SessionStart, Note, DeviceInfo, ReservedTotal)
+
+
+class Rotation(NamedTuple):
+    size: int  # of a part on disk
+    keep: int | None = None  # of the finished parts
+
+
+def checked_rotation(size: int | None, keep: int | None) -> Rotation | None:
+    if size is None:
+        if keep is not None:
+            raise ValueError("keep counts the parts of a rotated log, so it needs rotate")
+        return None
+    if size < SMALLEST_PART:
+        raise ValueError(f"a part takes at least {SMALLEST_PART:,} bytes; give a size like 100MiB")
+    if keep is not None and keep < 0:
+        raise ValueError("keep cannot be negative")
+    return Rotation(size, keep)
+
+
+def clear_earlier_parts(log: Path, force: bool) -> None:
+    """Those of another run would be overwritten one by one."""
+    with writing(log):
+        for path in log.parent.iterdir() if log.parent.is_dir() else ():
+            name, _, number = path.name.rpartition(".")
+            if name == log.name and number.isdecimal():
+                if not force:
+                    raise LogExistsError(path)
+                path.unlink()
+
+
+class Parts:
+    """Writes events, and remembers what a new part must restate."""
+
+    def __init__(self, file: LogFile, header: Header, rotation: Rotation) -> None:
+        self._file = file
+        self._header = header
+        self._keep = rotation.keep
+        self._size = self._limit = rotation.size
+        self._live: dict[int, tuple[TensorProduce, str]] = {}  # each with its scope
+        self._scopes: dict[int, list[str]] = {}  # by thread
+        self._stacks: dict[int, Stack] = {}
+        self._defined: set[int] = set()  # the stacks in this part
+        self._facts: dict[tuple[type, Hashable], Any] = {}
+
+    def write(self, events: list[Any], t: int) -> None:
+        if self._file.size >= self._limit:
+            self._rotate(min((e.t for e in events if isinstance(e, TimedEvent)), default=t))
+        self._file.write(encode_lines(list(self._booked(events))))
+
+    def _booked(self, events: list[Any]) -> Iterator[Any]:
+        live = self._live
+        for event in events:
+            kind = type(event)
+            if kind is TensorProduce or kind is OutOfMemory:
+                yield from self._definition(event.stack)
+            if kind is TensorProduce:
+                live[event.id] = event, "/".join(self._scopes.get(event.tid, ()))
+            elif kind is TensorRelease:
+                live.pop(event.id, None)
+            elif kind is Scope:
+                self._scopes.setdefault(event.tid, []).append(event.name)
+            elif kind is ScopeFinish:
+                self._scopes[event.tid].pop()
+            elif kind is TensorDeclare and event.id in live:
+                produce, scope = live[event.id]
+                named = replace(produce, name=event.name or None, category=event.category)
+                live[event.id] = named, scope
+            elif kind is Stack:
+                self._stacks[event.id] = event
+                self._defined.add(event.id)
+            elif kind in _FACTS:
+                field = _FACTS[kind]
+                key = kind, field and getattr(event, field)
+                if self._facts.pop(key, None) or len(self._facts) < _MOST_FACTS:
+                    self._facts[key] = event
+            yield event
+
+    def _definition(self, stack: int | None) -> Iterator[Stack]:
+        if stack is not None and stack not in self._defined:
+            self._defined.add(stack)
+            yield self._stacks[stack]
+
+    def _rotate(self, t: int) -> None:
+        number = self._header.part + 1
+        self._header = replace(self._header, part=number)
+        opening = encode_lines(list(self._restatement(t)))
+        self._file.go_on_in_new_file(self._path_of(number), opening)
+        self._limit = max(self._size, 2 * self._file.size)  # or a part might hold nothing new
+        if self._keep is not None and number > self._keep:
+            with suppress(OSError):
+                self._path_of(number - self._keep).unlink()
+
+    def _path_of(self, number: int) -> Path:
+        return self._file.path.with_name(f"{self._file.path.name}.{number}")
+
+    def _restatement(self, t: int) -> Iterator[Any]:
+        self._defined.clear()
+        facts = [replace(f, t=t) if isinstance(f, TimedEvent) else f for f in self._facts.values()]
+        yield self._header
+        yield from (fact for fact in facts if isinstance(fact, _BEFORE_TENSORS))
+        for produce, scope in self._live.values():
+            yield from self._definition(produce.stack)
+            yield replace(produce, t=t, scope=scope, preexisting=True)
+        yield from (fact for fact in facts if not isinstance(fact, _BEFORE_TENSORS))
+        for tid, names in self._scopes.items():
+            yield from (Scope(t, name, tid) for name in names)
+        yield Resume()
