@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from streamprof.base.files import atomic_output
-from streamprof.readers.io.decoding import zstd_module
+from streamprof.base.files import atomic_output, zstd_module
 
 
 @contextmanager

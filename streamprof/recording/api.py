@@ -63,7 +63,7 @@ def record(
     """Records this thread's PyTorch tensors into the log at `path`, inside a `with` block.
 
     `steps` limits it to a window, such as `range(10, 20)`, or to the first so many. An existing
-    log is only replaced with `force`. `rotate` starts a new part at that size, such as "100MiB", and
+    log is only replaced with `force`. `rotate` starts a new part at a size such as "100MiB", and
     only the `keep` newest of the finished parts stay.
     """
     rotation = checked_rotation(parse_size(rotate) if isinstance(rotate, str) else rotate, keep)

@@ -29,7 +29,7 @@ recorders: list[Recorder] = []  # those that are running
 
 
 class Session:
-    """A `plain` one follows this thread's tensors alone, as its devices and its times may be pretend."""
+    """A `plain` one follows this thread's tensors alone, as its devices may be pretend."""
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from streamprof.base.errors import OutputError
-from streamprof.readers.io.decoding import zstd_module
+from streamprof.base.files import zstd_module
 from streamprof.recording import LogWriter, record
 from streamprof.recording.log.rank_paths import Rank, log_path
 from tests.recording.recorded import Log, convnet, records_of, train

@@ -7,10 +7,9 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamprof.base.files import dump_json
+from streamprof.base.files import dump_json, zstd_module
 from streamprof.compare.tally import Tally
 from streamprof.export.table import columns
-from streamprof.readers.io.decoding import zstd_module
 from streamprof.readers.table.layout import FOOTER_KEY, Attachment, Footer, Repairs, Run
 from streamprof.snapshot import Snapshot
 

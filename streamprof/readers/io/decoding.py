@@ -5,12 +5,12 @@ An empty block means that a growing input has nothing new yet. Every stage passe
 
 import codecs
 import itertools
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
+from streamprof.base.files import zstd_module
 from streamprof.events import Anomaly
 
 BLOCK_BYTES = 64 * 1024  # its events fit the processor's cache; larger blocks are slower
@@ -58,14 +58,6 @@ class _GzipMember:
         self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
         self.needs_input = not self._zlib.unconsumed_tail and len(output) < max_length
         return output
-
-
-def zstd_module() -> Any:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    return zstd
 
 
 def _codec(magic: bytes) -> tuple[Callable[[], _Inflater], type[Exception]] | None:

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 from msgspec import Struct, field
 
 from streamprof.base.errors import ForeignError, InputError
+from streamprof.base.files import zstd_module
 from streamprof.base.text import shorten
 from streamprof.base.version import GENERATOR, TABLE_VERSION
-from streamprof.readers.io.decoding import zstd_module
 from streamprof.snapshot import Snapshot, decode_snapshot
 
 FOOTER_KEY = "streamprof"

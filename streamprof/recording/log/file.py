@@ -15,10 +15,9 @@ from pathlib import Path
 import msgspec
 
 from streamprof.base.errors import OutputError
-from streamprof.base.files import writing
+from streamprof.base.files import writing, zstd_module
 from streamprof.base.text import printable
 from streamprof.events import Heartbeat
-from streamprof.readers.io.decoding import zstd_module
 
 EPOCH_OFFSET = time.time_ns() - time.perf_counter_ns()
 HEARTBEAT_SECONDS = 2.0
