@@ -102,4 +102,4 @@ def test_a_saved_snapshot_is_judged_for_another_capacity(tmp_path):
     saved.write_text(json.dumps(cli("replay", training().write(tmp_path / "log"), "--json").json))
     (finding,) = cli("diagnose", saved, "--capacity", "35MiB", "--json").json["findings"]
     assert (finding["kind"], finding["bytes"]) == ("over_capacity", 25 * MIB)
-    assert "Checkpoint layers.*" in finding["advice"]
+    assert "Checkpoint the 4 blocks layers.*" in finding["advice"]

@@ -56,7 +56,7 @@ def _by_scope(forward: Lives, depth: int) -> Iterator[Blocks]:
     for prefix, lives in calls:
         sizes[_family(prefix)] += total(lives)
     name = ", ".join(family for family, _ in sizes.most_common())
-    name = "the model's parts" if name == "*" else name
+    name = "of the model" if name == "*" else name
     yield Blocks(name, [(lives[0].start, lives[-1].start) for _, lives in calls])
     if len(sizes) == 1 and not composite:
         yield from _in_segments(name, calls)
@@ -99,7 +99,7 @@ def _by_stack(recorded: Recorded) -> Iterator[Blocks]:
             return
         frame, lives = max(callers.items(), key=lambda item: total(item[1]))
         if frame.name == "forward" and (spans := _even_repeats(lives)):
-            yield Blocks(f"the blocks called at {describe(frame)}", spans)
+            yield Blocks(f"called at {describe(frame)}", spans)
             return
 
 

@@ -12,10 +12,10 @@ def checkpointing(recorded: Recorded) -> Change | None:
     if not ways:
         return None
     best = min(ways, key=lambda way: recorded.peak(_checkpointed(way, recorded, recorded.lives)))
-    what = f"checkpoint {best.name} ({len(best.spans)} blocks)"
+    what = f"checkpoint the {len(best.spans)} blocks {best.name}"
     code = "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
     if best.segments:
-        what = f"checkpoint {best.name} in {best.segments} segments"
+        what = f"checkpoint the layers {best.name} in {best.segments} segments"
         code = (
             f"x = torch.utils.checkpoint.checkpoint_sequential(layers, {best.segments}, x, "
             "use_reentrant=False)"

@@ -113,12 +113,18 @@ class Recorded:
         if self.of("parameter"):
             return
         gradients = Counter(life.size for life in self.of("gradient"))
+        replaced = Counter(life.size for life in self.of("optimizer"))  # made anew in each update
         seen: Counter[int] = Counter()
         for life in self.lives:
-            if life.role in ("", "preexisting") and not life.is_renewed and life.size in gradients:
+            if life.role not in ("", "preexisting") or life.size not in gradients:
+                continue
+            if not life.is_renewed:
                 copy = seen[life.size] // gradients[life.size]
                 life.role = "parameter" if copy == 0 else "optimizer" if copy <= 2 else life.role
                 seen[life.size] += 1
+            elif life.start <= self.first and life.end > self.backward_end and replaced[life.size]:
+                life.role = "optimizer"
+                replaced[life.size] -= 1
 
     def of(self, role: str) -> Lives:
         return [life for life in self.lives if life.role == role]
