@@ -33,7 +33,8 @@ def smaller_batches(recorded: Recorded) -> Iterator[Change]:
     """About half the batch, then a quarter, and so on. Without shapes, only half."""
     batch = batch_size(recorded)
     if batch is None and recorded.forward:
-        yield _batch_change(recorded, "halve the batch (if all activations grow with it)", 2, 1 / 2, None)
+        what = "halve the batch (if all activations grow with it)"
+        yield _batch_change(recorded, what, 2, 1 / 2, None)
     smaller = batch or 1
     while batch and smaller > 1:
         smaller = (smaller + 1) // 2
