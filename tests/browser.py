@@ -1,50 +1,103 @@
-"""A real headless Chromium that notes every console error and request."""
+"""Real headless browsers that note every console error and request, and what a user sees there."""
 
+import re
 import shutil
 from contextlib import contextmanager
 
 import pytest
 
+BROWSERS = ["chromium", "firefox"]
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+WINDOW = {"width": 1280, "height": 1000}
+
+
+def _program(*names):
+    if not (found := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip(f"{names[0]} is not on the PATH")
+    return found
 
 
 @contextmanager
-def chromium():
+def browser_tab(name):
+    """One tab serves many tests, since a new one costs more than most of them do."""
     playwright = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        pytest.skip("chromium is not on the PATH")
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=FLAGS)
-        yield browser
+        if name == "chromium":
+            program = _program("chromium", "chromium-browser")
+            browser = driver.chromium.launch(executable_path=program, args=FLAGS)
+        else:  # this channel drives a stock Firefox, over WebDriver BiDi
+            program = _program("firefox-esr", "firefox")
+            browser = driver.firefox.launch(executable_path=program, channel="moz-firefox")
+        tab = browser.new_page(viewport=WINDOW)
+        tab.set_default_timeout(60_000)
+        yield tab
         browser.close()
 
 
 @contextmanager
-def visiting(browser, url, **options):
-    page = browser.new_page(viewport={"width": 1280, "height": 1100}, **options)
+def visiting(tab, url, loses_server=False):
     trouble, requests = [], []
-    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(str(error)))
-    page.on("dialog", lambda dialog: (trouble.append("a dialog opened"), dialog.dismiss()))
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(url)
-    yield page
-    page.close()
+    listeners = {
+        "console": lambda m: m.type == "error" and not loses_server and trouble.append(m.text),
+        "pageerror": lambda error: trouble.append(str(error)),
+        "dialog": lambda dialog: (trouble.append("a dialog opened"), dialog.dismiss()),
+        "request": lambda request: requests.append(request.url),
+    }
+    tab.goto("about:blank")
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    try:
+        tab.goto(url)
+        yield tab
+    finally:
+        for event, listener in listeners.items():
+            tab.remove_listener(event, listener)
+        tab.goto("about:blank")
     assert trouble == []
     assert [request for request in requests if not request.startswith((url, "data:"))] == []
 
 
-def plot_point(page, canvas, across, down):
+def plot_point(page, across, down, plot="zoomed"):
     """Page coordinates of a place in a plot, given as shares of its width and height."""
-    page.locator(canvas).scroll_into_view_if_needed()
-    box = page.locator(canvas).bounding_box()
-    left = 128  # the axis labels
-    return box["x"] + left + across * (box["width"] - left), box["y"] + down * box["height"]
+    return page.evaluate(
+        """([name, across, down]) => {
+          const { canvas, left, right, top, bottom } = plots[name];
+          canvas.scrollIntoView({ block: "nearest" });
+          const { x, y } = canvas.getBoundingClientRect();
+          const place = [x + left + across * (right - left), y + top + down * (bottom - top)];
+          return place.map(Math.round);
+        }""",
+        [plot, across, down],
+    )
 
 
-def drag(page, canvas, start, end):
-    page.mouse.move(*plot_point(page, canvas, *start))
+def hover(page, *place):
+    page.mouse.move(*plot_point(page, *place))
+    return page.inner_text("#tooltip")
+
+
+def drag(page, start, end, plot="zoomed"):
+    first, last = plot_point(page, *start, plot), plot_point(page, *end, plot)
+    page.mouse.move(*first)
     page.mouse.down()
-    page.mouse.move(*plot_point(page, canvas, *end), steps=3)
+    page.mouse.move(*last, steps=2)
     page.mouse.up()
+
+
+def painted(page):
+    """The zoomed plot's pixels, to tell whether it has moved."""
+    return page.evaluate("document.getElementById('plot').toDataURL()")
+
+
+def exact_bytes(words):
+    return int(re.search(r"([\d,]+) bytes", words)[1].replace(",", ""))
+
+
+def totals(page, by):
+    """The rows of the totals, as `tensors --by` gives them."""
+    page.click(f"#group-by [value={by}]")
+    rows = page.evaluate(
+        """[...document.querySelectorAll("#holders tbody tr")].map(({ cells }) =>
+          [cells[3].firstChild.title, cells[0].title, cells[2].textContent])"""
+    )
+    return {key: (exact_bytes(size), int(count.replace(",", ""))) for key, size, count in rows}

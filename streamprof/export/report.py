@@ -1,26 +1,46 @@
 """Gathers what an input has to show into the report's page."""
 
-from dataclasses import replace
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
+from streamprof.base.errors import InputError
 from streamprof.base.paths import STDIN, as_argument
+from streamprof.base.text import printable
+from streamprof.base.units import parse_time
 from streamprof.compare.job import Ranks
+from streamprof.handlers.detail import DetailHandler
 from streamprof.handlers.operators.query import Query
 from streamprof.pipeline.driver import Driver
 from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.operators import watch_operators
+from streamprof.pipeline.parallel import FilesDone, usable_cores
+from streamprof.pipeline.parallel.pool import in_pool
 from streamprof.pipeline.questions import new_collector
+from streamprof.pipeline.window import no_such_step
+from streamprof.readers import is_table
 from streamprof.readers.io.source import Progress, ReadOptions
-from streamprof.render.report import page_html
-from streamprof.render.report.model import page_data
-from streamprof.render.report.sections import (
-    heap_section,
-    operator_sections,
-    plan_sections,
-    rank_section,
-)
+from streamprof.render.report.job import by_urgency, job_data
+from streamprof.render.report.limits import MAX_DATA_BYTES, Data, size_in_page
+from streamprof.render.report.model import Report, page_data
+from streamprof.render.report.sections import heap_section, operator_sections, plan_sections
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.detail import Detail
 
-_OPERATORS = Query(aggregate="sum", aggregate_by="name", order_by="self_time", top=200)
+_OPERATORS = Query(aggregate="sum", aggregate_by="name", order_by="self_time", top=0)
+_LEAST_RANK_BYTES = 40_000  # for one rank's report
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user has asked of a report."""
+
+    options: ReadOptions
+    capacity: int | None = None
+    step: int | None = None
+    since: str | None = None
+    until: str | None = None
 
 
 def reopening(file: str, options: ReadOptions) -> list[str]:
@@ -30,27 +50,88 @@ def reopening(file: str, options: ReadOptions) -> list[str]:
     return arguments + ["--memory-space", str(options.memory_space)] * bool(options.memory_space)
 
 
-def make_report(
-    file: str,
-    options: ReadOptions,
-    *,
-    capacity: int | None = None,
-    until: str | None = None,
-    progress: Progress | None = None,
-    job: Ranks | None = None,
-) -> tuple[str, Snapshot]:
-    """With `job`, its ranks come first, and `file` is the one to show in detail."""
-    collector = new_collector(capacity=capacity)
+def gather_report(file: str, wishes: Wishes, progress: Progress | None = None) -> Report:
+    report = _replayed(file, wishes, progress, {})
+    # A finding's moment is known only at the end, and now and then lies in no step that was kept.
+    missed = _missed_moments(report)
+    if missed and file != STDIN and os.path.isfile(file):
+        del report
+        report = _replayed(file, wishes, progress, missed)
+    return report
+
+
+def _replayed(
+    file: str, wishes: Wishes, progress: Progress | None, moments: dict[str, list[int]]
+) -> Report:
+    collector = new_collector(capacity=wishes.capacity)
     operators = watch_operators(collector, _OPERATORS)
-    input = Input(file, replace(options, heap=True, plans=True), progress)
-    snapshot = Driver(input, collector, until=until).run(accept_saved=True)
-    was_saved = input.saved is not None
+    kept = collector.need(DetailHandler)
+    kept.step, kept.since, kept.moments = wishes.step, wishes.since, moments
+    input = Input(file, replace(wishes.options, heap=True, plans=True), progress)
+    has_choice = wishes.step is not None or wishes.since is not None
+    snapshot = Driver(input, collector, until=wishes.until).run(
+        accept_saved=not has_choice and not is_table(file)
+    )
+    if input.saved is not None:
+        return Report(snapshot, reopen=reopening(STDIN, wishes.options))
+    details = kept.details(snapshot)
+    _check_choice(snapshot, details, wishes)
+    tables = {name: operators.table(snapshot, name) for name in snapshot.devices}
     sections = [
-        *([rank_section(job)] if job else []),
         *([heap_section(input.heap)] if input.heap else []),
         *(plan_sections(input.plans) if input.plans else []),
-        *([] if was_saved else operator_sections(operators.table(snapshot))),
+        *operator_sections(tables or {"": operators.table(snapshot)}),
     ]
-    remarks = [f"The views below the ranks show {file}."] if job else []
-    reopen = reopening(STDIN if was_saved else file, options)
-    return page_html(page_data(snapshot, sections, reopen, remarks)), snapshot
+    return Report(snapshot, details, sections, reopening(file, wishes.options))
+
+
+def _missed_moments(report: Report) -> dict[str, list[int]]:
+    missed: dict[str, list[int]] = {}
+    for finding in report.snapshot.findings:
+        t, detail = finding.t, report.details.get(finding.device, Detail())
+        is_kept = t is None or any(w.first[0] <= t <= w.last[0] for w in detail.windows)
+        if t is not None and finding.sites and detail.windows and not is_kept:
+            missed.setdefault(finding.device, []).append(t)
+    return missed
+
+
+def _check_choice(snapshot: Snapshot, details: dict[str, Detail], wishes: Wishes) -> None:
+    since = wishes.since
+    if since is not None and snapshot.origin + parse_time(since, snapshot.clock) > snapshot.t:
+        end = snapshot.moment(snapshot.t)
+        raise InputError(f"the trace ends at {end}; give --since an earlier time")
+    windows = (window for detail in details.values() for window in detail.windows)
+    if wishes.step is not None and not any(window.reason == "chosen" for window in windows):
+        rows = [row for device in snapshot.devices.values() for row in device.steps]
+        numbers = [number for row in rows for number in (row.step, row.last_step)]
+        raise no_such_step(wishes.step, min(numbers, default=None), max(numbers, default=None))
+
+
+def _rank_page(wishes: Wishes, room: int, file: str) -> Data:
+    """A rank that lacks the chosen step, as one that died early does, shows its own."""
+    try:
+        return page_data(gather_report(file, wishes), room)
+    except InputError:
+        return page_data(gather_report(file, replace(wishes, step=None, since=None)), room)
+
+
+def job_page(
+    result: Ranks, root: Path, first: Report, wishes: Wishes, done: FilesDone | None
+) -> Data:
+    """The most urgent rank, which is `first`, has half of the room; the others share the rest."""
+    job = job_data(result, root.name)
+    room = max(MAX_DATA_BYTES - size_in_page(job), 2 * _LEAST_RANK_BYTES)
+    urgent, *others = by_urgency(result)
+    reports = {urgent.file: page_data(first, room // 2 if others else room)}
+    room -= size_in_page(reports[urgent.file])
+    files = {str(root / rank.file): rank.file for rank in others[: room // _LEAST_RANK_BYTES]}
+    share = room // max(len(files), 1)
+    pages = in_pool(partial(_rank_page, wishes, share), list(files), usable_cores())
+    for count, (file, page) in enumerate(pages, 1):
+        if isinstance(page, dict) and size_in_page(page) <= share:
+            reports[files[file]] = page
+        if done:
+            done(count, len(files))
+    for row, rank in zip(job["ranks"], (urgent, *others), strict=True):
+        row |= {"report": reports.get(rank.file), "path": printable(str(root / rank.file))}
+    return {"job": job}

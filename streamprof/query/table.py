@@ -44,20 +44,21 @@ class TensorTable:
         self.run = file.run(rank)
         self.snapshot = file.snapshot(self.run)
         self.whole = Span(0, self.run.orders, self.snapshot.start, self.snapshot.t)
-        self._own = f"file = {literal(self.run.file)}" if len(self.runs) > 1 else "true"
+        # The condition for this rank's rows.
+        self.own = f"file = {literal(self.run.file)}" if len(self.runs) > 1 else "true"
 
     def sql(self, query: str) -> pa.Table:
         return self.database.arrow(query)
 
     def frames(self, stack: int) -> tuple[Frame, ...]:
         """Innermost first."""
-        own = f"stacks WHERE {self._own} AND stack = {stack:d}"
+        own = f"stacks WHERE {self.own} AND stack = {stack:d}"
         rows = self.database.rows(f"SELECT function, path, line FROM {own} ORDER BY depth")
         return tuple(Frame(*row) for row in rows)
 
     def step(self, number: int) -> Span:
         """The first step with that number."""
-        steps = f"(SELECT *, row_number() OVER () AS place FROM steps WHERE {self._own})"
+        steps = f"(SELECT *, row_number() OVER () AS place FROM steps WHERE {self.own})"
         found = self.database.rows(
             f"WITH own AS {steps} SELECT start_order, start_t FROM own WHERE place >= "
             f"(SELECT min(place) FROM own WHERE step = {number:d}) ORDER BY place LIMIT 2"
@@ -75,7 +76,7 @@ class TensorTable:
     def _order_at(self, t: int) -> int:
         ((order,),) = self.database.rows(
             f"SELECT max(if(freed_t <= {t:d}, freed_order, born_order)) "
-            f"FROM tensors WHERE {self._own} AND born_t <= {t:d}"
+            f"FROM tensors WHERE {self.own} AND born_t <= {t:d}"
         )
         return order or 0
 
@@ -83,7 +84,7 @@ class TensorTable:
         """A query for the tensors that were live at any of those moments."""
         on_device = "true" if device is None else f"device = {literal(device)}"
         return (
-            f"SELECT * FROM tensors WHERE {self._own} AND {on_device} AND born_order <= {last:d} "
+            f"SELECT * FROM tensors WHERE {self.own} AND {on_device} AND born_order <= {last:d} "
             f"AND (freed_order > {first:d} OR freed_order IS NULL)"
         )
 

@@ -9,8 +9,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from streamprof import TensorProduce
-from streamprof.serve.dashboard import host_check, serving
-from tests.browser import chromium, drag, visiting
+from streamprof.serve.dashboard import serving
+from streamprof.serve.site import host_check
 from tests.support import STREAMPROF, cli, log_bytes, snapshot_of, wait_for
 
 ODD_DEVICE = 'cuda"0\n'
@@ -116,22 +116,5 @@ def test_a_job_is_served_rank_by_rank(tmp_path):
     append(tmp_path / "rank3.jsonl", produce(1))
     with served(tmp_path) as (url, _):
         wait_for(lambda: 1024 in gauges(url).values())
-        assert b"Every rank" in get(url, "/")[1]
+        assert b"rank3.jsonl" in get(url, "/")[1]
         assert 'rank="3"' in get(url, "/metrics")[1].decode()
-
-
-def test_the_page_updates_live_and_keeps_its_zoom(tmp_path):
-    log = tmp_path / "log"
-    with chromium() as browser, served(log) as (url, process), visiting(browser, url) as page:
-        assert "Waiting" in page.inner_text("#answer")
-        append(log, produce(0), produce(100))
-        page.wait_for_selector("text=2,048 bytes")
-        drag(page, "#timeline", (0.5, 0.5), (0.55, 0.5))
-        zoomed = page.inner_text("#window-command")
-        assert "--since" in zoomed
-        append(log, produce(900))
-        page.wait_for_selector("text=3,072 bytes")
-        assert page.inner_text("#window-command") == zoomed
-        append(log, END)
-        page.wait_for_selector("#liveness >> text=Ended")
-        assert process.wait(60) == 0

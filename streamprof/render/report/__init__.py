@@ -10,25 +10,37 @@ from typing import Any
 
 from streamprof.base.files import dump_json
 from streamprof.base.version import GENERATOR
-from streamprof.render.report.model import page_data
+from streamprof.render.report.model import Report, page_data
 from streamprof.snapshot import Snapshot
 
-# They share one scope, and each uses only those before it.
+# They share one scope.
 _SCRIPTS = (
     "format",
     "dom",
+    "tensors",
     "state",
-    "answer",
+    "axis",
+    "colours",
     "table",
+    "answer",
+    "findings",
     "canvas",
-    "timeline",
-    "flow",
+    "overview",
+    "zoomed",
+    "stack",
+    "addresses",
+    "details",
     "explorer",
+    "navigation",
+    "pointer",
     "flame",
-    "peak",
+    "totals",
     "sections",
+    "job",
+    "server",
     "main",
 )
+_STYLES = ("page", "answer", "plots", "tables", "narrow")
 
 
 def _asset(name: str) -> str:
@@ -38,8 +50,9 @@ def _asset(name: str) -> str:
 @cache
 def _fixed_parts() -> dict[str, str]:
     script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
+    style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return {"script": script, "digest": digest, "style": _asset("page.css"), "generator": GENERATOR}
+    return {"script": script, "digest": digest, "style": style, "generator": GENERATOR}
 
 
 def page_html(data: dict[str, Any]) -> str:
@@ -50,7 +63,7 @@ def page_html(data: dict[str, Any]) -> str:
 
 def notebook_html(snapshot: Snapshot) -> str:
     """A frame keeps the page and the notebook out of each other's way."""
-    page = escape(page_html(page_data(snapshot)))
+    page = escape(page_html({"report": page_data(Report(snapshot))}))
     return (
         f'<iframe srcdoc="{page}" sandbox="allow-scripts" title="streamprof report" '
         'style="width:100%;height:900px;border:0"></iframe>'

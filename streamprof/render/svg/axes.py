@@ -1,35 +1,15 @@
-"""Maps from time and from addresses to places in a picture."""
+"""Maps from addresses to places in a picture."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 from streamprof.render.svg import drawing as svg
-from streamprof.snapshot import Snapshot
-from streamprof.snapshot.history import Flow
+from streamprof.snapshot.history import Density, Flow
 
 _HEIGHT_PER_MARK = 60
 GAP_HEIGHT = 7.0
-
-
-@dataclass(frozen=True)
-class TimeAxis:
-    start: int
-    end: int
-    left: float
-    width: float
-
-    def x(self, t: float) -> float:
-        """Clamped to the axis."""
-        share = (t - self.start) / max(self.end - self.start, 1)
-        return self.left + self.width * min(max(share, 0.0), 1.0)
-
-    def ticks(self, snapshot: Snapshot) -> list[tuple[float, str]]:
-        origin = snapshot.origin
-        ticks = svg.time_ticks(self.start - origin, self.end - origin, snapshot.clock)
-        return [(self.x(origin + t), label) for t, label in ticks]
 
 
 class Band(NamedTuple):
@@ -43,7 +23,11 @@ class Band(NamedTuple):
 def flow_spans(flow: Flow) -> Iterator[Band]:
     for chunk in flow.chunks:
         yield Band(chunk.packed, chunk.addr, chunk.addr + chunk.size)
-    for density in flow.density:
+    yield from density_spans(flow.density)
+
+
+def density_spans(densities: Iterable[Density]) -> Iterator[Band]:
+    for density in densities:
         yield from (Band(density.packed, row, row + density.row_bytes) for row in density.rows)
 
 

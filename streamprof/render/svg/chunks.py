@@ -9,7 +9,8 @@ from functools import lru_cache
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, format_time
 from streamprof.render.svg import drawing as svg
-from streamprof.render.svg.axes import AddressAxis, TimeAxis
+from streamprof.render.svg.axes import AddressAxis
+from streamprof.render.svg.times import TimeAxis
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk, Density
 

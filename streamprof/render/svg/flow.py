@@ -4,13 +4,15 @@ import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, plural
 from streamprof.render.svg import drawing as svg
 from streamprof.render.svg import timeline as timeline_svg
-from streamprof.render.svg.axes import GAP_HEIGHT, AddressAxis, Band, TimeAxis, flow_spans
+from streamprof.render.svg.axes import GAP_HEIGHT, AddressAxis, Band, flow_spans
 from streamprof.render.svg.chunks import FOLDED, ChunkPainter, shade_legend
+from streamprof.render.svg.times import TimeAxis, busy_pieces
 from streamprof.render.text.summary import caveats, devices_by_peak, overview, place
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.history import Chunk, Flow
@@ -35,31 +37,30 @@ class Picture:
     text_limit: int = 2**20
     coarseness: int = 1
 
-    @property
+    @cached_property
     def times(self) -> TimeAxis:
-        return TimeAxis(self.start, self.end, _LEFT, WIDTH - _LEFT - _RIGHT)
+        pieces = busy_pieces(self.snapshot, self.start, self.end)
+        return TimeAxis(pieces, _LEFT, WIDTH - _LEFT - _RIGHT)
 
 
 def _address_frame(addresses: AddressAxis, times: TimeAxis, top: float) -> Iterator[str]:
-    for y, label in addresses.ticks(spacing=13):
-        yield svg.line(times.left - 4, y, times.left, y, svg.MUTED)
-        y = max(y + 3, top + 8)
-        yield svg.text(times.left - 7, y, label, anchor="end", fill=svg.MUTED, size=10)
+    """Gaps are named in the margin, where they cover nothing. Addresses get the room left."""
+    labels = []
     for y, gap in addresses.marked_gaps():
-        words = "packed layout above" if math.isinf(gap) else f"{format_size(gap)} unused"
+        words = "packed layout above" if math.isinf(gap) else f"gap of {format_size(gap)}"
         middle, right = y + GAP_HEIGHT / 2, times.left + times.width
-        yield svg.box(times.left, y, times.width, GAP_HEIGHT, "#fff", f"collapsed gap: {words}")
+        tip = words if math.isinf(gap) else f"{format_size(gap)} unused"
+        yield svg.box(times.left, y, times.width, GAP_HEIGHT, "#fff", f"collapsed gap: {tip}")
         yield svg.line(times.left, middle, right, middle, svg.MUTED, "2 3")
-
-
-def _gap_labels(addresses: AddressAxis, times: TimeAxis) -> Iterator[str]:
-    last = math.inf
-    for y, gap in addresses.marked_gaps():
-        if last - y >= 11:
-            words = "packed layout above" if math.isinf(gap) else f"gap of {format_size(gap)}"
-            x = times.left + times.width - 4
-            yield svg.text(x, y + GAP_HEIGHT - 0.5, words, anchor="end", size=9, halo=True)
-            last = y
+        labels.append((middle, words, svg.INK))
+    labels += [(y, words, svg.MUTED) for y, words in addresses.ticks(spacing=13)]
+    taken: list[float] = []
+    for y, words, fill in labels:
+        if all(abs(y - other) >= 11 for other in taken):
+            taken.append(y)
+            yield svg.line(times.left - 4, y, times.left, y, svg.MUTED)
+            baseline = max(y + 3, top + 8)
+            yield svg.text(times.left - 7, baseline, words, anchor="end", fill=fill, size=10)
 
 
 def _caption(flow: Flow, addresses: AddressAxis, whole: bool) -> str:
@@ -113,7 +114,6 @@ def _flow_panel(
     yield '<g stroke-width=".5">\n'
     yield from map(painter.rect, picture.all_chunks(name) if picture.all_chunks else flow.chunks)
     yield "</g>\n"
-    yield from _gap_labels(addresses, times)
     entries = shade_legend(painter.limits, snapshot.clock)
     entries += [(FOLDED, "folded chunks")] if flow.folded and not whole else []
     entries += [(_SEGMENT, "reserved segment")] if segments else []
@@ -146,6 +146,7 @@ def _device_panel(
     flow_top = top + timeline_svg.HEIGHT + _BETWEEN
     yield from _flow_panel(picture, name, device, flow_top, height)
     yield from timeline_svg.timeline_panel(device, times, top)
+    yield from times.marks(top, flow_top + height, snapshot.clock)
     for t, dash in ((peak.t, "4 3"), *((oom.t, "") for oom in device.ooms)):
         if times.start <= t <= times.end:
             yield svg.line(times.x(t), top, times.x(t), flow_top + height, svg.ALERT, dash)
@@ -160,6 +161,7 @@ def picture_parts(picture: Picture) -> Iterator[str]:
     remarks = [(svg.MUTED, overview(snapshot))]
     remarks += [(svg.WARNING, line) for line in caveats(snapshot)]
     remarks += [(svg.INK, f"Finding: {finding.title}") for finding in snapshot.findings[:3]]
+    remarks += [(svg.MUTED, words) for words in picture.times.remarks(snapshot.clock)]
     remarks += [(svg.MUTED, note) for note in snapshot.notes]
     remarks += [] if devices else [(svg.MUTED, "No tensor held memory.")]
     lines = [(fill, line) for fill, words in remarks for line in textwrap.wrap(words, 165)]

@@ -6,7 +6,7 @@ from itertools import cycle
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size
 from streamprof.render.svg import drawing as svg
-from streamprof.render.svg.axes import TimeAxis
+from streamprof.render.svg.times import TimeAxis
 from streamprof.snapshot import Device
 from streamprof.snapshot.history import Timeline
 

@@ -1,89 +1,145 @@
-// The top of the page: warnings, the peak and the findings.
+// The top of the page: warnings, the peak and what holds it.
+
+const TOP_HOLDERS = 4;
+
+const showDevice = (deviceName) => choose({ ...UNCHOSEN, deviceName });
 
 function renderWarnings() {
-  const { warnings, complete, devices } = state.data;
-  const failures = devices
-    .filter((device) => device.ooms.length)
-    .map((device) => {
-      const more =
-        device.oomCount > 1 ? ` (${formatCount(device.oomCount)} requests failed in all)` : "";
-      return `${device.name}: ${device.ooms.at(-1).words}${more}`;
-    });
-  const banner = (lines, grave) =>
-    lines.length > 0 &&
-    element(
-      "div",
-      { class: grave ? "banner grave" : "banner" },
-      lines.map((line) => element("p", {}, line)),
+  const { warnings = [], complete = true, devices = [] } = state.data ?? {};
+  const failure = ({ name, ooms, oomCount }) =>
+    paragraph(
+      `${name}: ${ooms.at(-1).words}`,
+      oomCount > 1 && ` (${formatCount(oomCount)} requests failed in all)`,
+      " ",
+      name !== state.device.name && link(`failure ${name}`, () => showDevice(name), `Show ${name}`),
     );
-  const all = JSON.stringify([warnings, failures]);
-  if (byId("warnings").dataset.shown === all) return; // or a screen reader would say it at every update
-  byId("warnings").dataset.shown = all;
-  refill(byId("warnings"), banner(failures, true), banner(warnings, !complete));
+  const isExplained = (device) =>
+    device === state.device && device.findings.some(({ failure }) => failure);
+  const failed = devices.filter((device) => device.ooms.length && !isExplained(device));
+  const banner = (lines, grave) =>
+    lines.length > 0 && element("div", { class: grave ? "banner grave" : "banner" }, lines);
+  const rest = failed.length - TOP_HOLDERS;
+  const failures = [
+    failed.slice(0, TOP_HOLDERS).map(failure),
+    rest > 0 && paragraph(`and on ${plural(rest, "more device")}`),
+  ];
+  refill(
+    byId("warnings"),
+    banner(present(failures), true),
+    banner(
+      warnings.map((line) => paragraph(line)),
+      !complete,
+    ),
+  );
 }
 
-function figures(device) {
-  const { peak, reserved, capacity } = device;
+function figures({ name, peak, reserved, capacity, model, liveBytes, phases }) {
   const figure = (label, bytes) =>
     element(
       "div",
-      { class: "figure" },
+      { class: "figure", title: `${formatCount(bytes)} bytes` },
       element("span", { class: "muted" }, label),
       element("b", {}, formatSize(bytes)),
     );
+  const phase = ([label, bytes, t], place) => [
+    place > 0 && " · ",
+    link(
+      `phase ${label}`,
+      () => goToMoment(t === peak.t ? null : t),
+      `${label || "between them"} ${formatSize(bytes)}`,
+    ),
+  ];
   return [
     element(
       "div",
       { class: "figures" },
-      figure(`Peak on ${device.name}`, peak.bytes),
+      figure(`Peak on ${name}`, peak.bytes),
       reserved && figure("Reserved at most", reserved.peakBytes),
-      capacity > 0 && figure(device.model || "Capacity", capacity),
-      peak.preexistingBytes > 0 && figure("Older than the recording", peak.preexistingBytes),
-      figure(state.data.following ? "Live now" : "Live at the end", device.liveBytes),
+      capacity > 0 && figure(model || "Capacity", capacity),
+      figure(isGrowing() ? "Live now" : "Live at the end", liveBytes),
     ),
-    element("p", {}, `${peak.exact} bytes in ${plural(peak.count, "tensor")} ${peak.place}`),
+    muted(`${peak.exact} bytes in ${plural(peak.count, "tensor")} ${peak.place}`),
+    peak.preexistingBytes > 0 &&
+      muted(`${formatSize(peak.preexistingBytes)} of it is older than the recording.`),
+    phases.length > 0 && muted("Peak of each phase: ", phases.map(phase)),
   ];
 }
 
-function finding({ title, evidence, advice, bytes }, position) {
+function showHolder(by, key) {
+  Object.assign(state, { filter: { by, key }, groupBy: "tensor" });
+  goToMoment(null);
+}
+
+function categoryBar({ by, bytes }) {
+  const rows = by.category.filter(([, size]) => size * 200 > bytes);
+  const part = ([key, size]) =>
+    element("i", { style: `flex:${size};background:var(${categoryColour(key)})` });
+  const label = ([key, size]) =>
+    link(`category ${key}`, () => showHolder("category", key), [
+      swatch(categoryColour(key)),
+      `${keyLabel("category", key)} ${formatSize(size)}`,
+    ]);
+  return [
+    element("div", { class: "parts" }, by.category.map(part)),
+    element("p", { class: "legend" }, rows.map(label)),
+  ];
+}
+
+function holderRow(bytes, label, depth = 0) {
   return element(
-    "details",
-    { class: "finding", open: position === 0 && "", "data-key": `finding ${position}` },
-    element("summary", { "data-key": `summary ${position}` }, title),
-    evidence.map((line) => element("p", { class: "muted" }, line)),
-    element("p", {}, element("b", {}, "Try: "), advice, ` At stake: ${formatSize(bytes)}.`),
+    "tr",
+    {},
+    element("td", { class: "number", title: `${formatCount(bytes)} bytes` }, formatSize(bytes)),
+    element("td", { class: "number" }, CELL_FORMATS.share(bytes / (state.device.peak.bytes || 1))),
+    element("td", { style: `padding-left:${10 + 14 * depth}px` }, label),
+  );
+}
+
+function holderRows(by) {
+  const { peak } = state.device;
+  if (by === "scope")
+    return peak.scopeRows.map(([depth, label, bytes]) => holderRow(bytes, label, depth));
+  const rows = peak.by[by]
+    .slice(0, TOP_HOLDERS)
+    .filter(([, bytes], place) => !place || bytes * 200 > peak.bytes);
+  const rest = peak.bytes - rows.reduce((sum, [, bytes]) => sum + bytes, 0);
+  const parts = by === "line" ? peak.withinLine : [];
+  return [
+    rows.map(([key, bytes], place) => [
+      holderRow(
+        bytes,
+        link(`holder ${key}`, () => showHolder(by, key), keyLabel(by, key), key),
+      ),
+      place === 0 && parts.map(([line, size]) => holderRow(size, briefLine(line), 1)),
+    ]),
+    rest > 0 && holderRow(rest, "(the rest)"),
+  ];
+}
+
+function renderHolders() {
+  const by = tellingWay(["line", "scope", "name"]);
+  refill(
+    byId("holders-in-brief"),
+    element("h2", {}, "What holds the peak"),
+    element("div", {}, knownShare("category") > 0 && categoryBar(state.device.peak)),
+    element("table", { class: "brief" }, element("tbody", {}, holderRows(by))),
   );
 }
 
 function renderAnswer() {
   const { data, device } = state;
-  document.title = `${data.title} · streamprof`;
-  byId("title").textContent = data.title;
-  byId("overview").textContent = data.overview;
   renderWarnings();
-  byId("answer").hidden = !device && data.sections.some((section) => section.leads);
-  refill(
-    byId("figures"),
-    device
-      ? figures(device)
-      : element(
-          "p",
-          {},
-          data.following ? "Waiting for the first tensor." : "No tensor held memory.",
-        ),
-  );
-  refill(byId("findings"), data.findings.map(finding));
-  const summary = `${data.findings.length ? "" : "No findings. "}${plural(data.unchecked.length, "check")} lacked data`;
+  byId("answer").hidden = !data;
+  if (!data) return;
+  const nothing = isGrowing() ? "Waiting for the first tensor." : "No tensor held memory.";
+  refill(byId("figures"), device ? figures(device) : paragraph(nothing));
+  byId("holders-in-brief").hidden = byId("advice").hidden = !device;
+  if (device) {
+    renderHolders();
+    renderAdvice();
+  }
   refill(
     byId("notes"),
-    data.notes.map((note) => element("p", {}, note)),
-    data.unchecked.length
-      ? element(
-          "details",
-          { "data-key": "unchecked" },
-          element("summary", { "data-key": "reasons" }, summary),
-          data.unchecked.map((line) => element("p", {}, line)),
-        )
-      : device && !data.findings.length && element("p", {}, "No findings."),
+    data.notes.map((note) => paragraph(note)),
   );
 }

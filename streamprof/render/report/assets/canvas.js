@@ -1,9 +1,11 @@
-// What the two plots share: a sharp canvas, the theme's colours and the time axis.
+// What the plots share: a sharp canvas, the theme's colours, the axes and the marks on them.
 
-const PLOT_LEFT = 128;
+const NARROW = 640;
+const isNarrow = () => byId("plot").clientWidth < NARROW;
 
 class Plot {
-  constructor(id, top, below) {
+  /** The margins are in pixels; `range` is the time on show. */
+  constructor(id, { top, below, left, right = 1 }, range, axisMode) {
     const canvas = byId(id);
     this.pen = canvas.getContext("2d");
     [canvas.width, canvas.height] = [canvas.clientWidth, canvas.clientHeight].map((side) =>
@@ -11,37 +13,42 @@ class Plot {
     );
     this.pen.scale(devicePixelRatio, devicePixelRatio);
     this.pen.font = "11px system-ui, sans-serif";
-    this.top = top;
+    Object.assign(this, { canvas, top, left });
     this.bottom = canvas.clientHeight - below;
-    this.right = canvas.clientWidth - 1;
+    this.right = Math.max(canvas.clientWidth - right, left + 1);
     this.theme = getComputedStyle(document.documentElement);
     this.colours = new Map();
-    [this.from, this.to] = timeWindow();
-    this.fill("--panel", PLOT_LEFT, top, this.right - PLOT_LEFT, this.bottom - top);
+    this.tensors = tensorsFor(...range);
+    this.axis = new TimeAxis(this.tensors, range, left, this.right, axisMode);
+    this.fill("--panel", left, top, this.right - left, this.bottom - top);
   }
 
   colour(name) {
-    if (!this.colours.has(name)) this.colours.set(name, this.theme.getPropertyValue(name) || name);
+    if (!this.colours.has(name))
+      this.colours.set(name, this.theme.getPropertyValue(name).trim() || name);
     return this.colours.get(name);
   }
 
-  /** Clamped to just outside the plot, as a canvas loses precision far away. */
-  x(time) {
-    const x = PLOT_LEFT + ((time - this.from) / (this.to - this.from)) * (this.right - PLOT_LEFT);
-    return Math.min(Math.max(x, PLOT_LEFT - 4), this.right + 4);
+  x(position) {
+    return this.axis.x(position);
   }
 
-  time(x) {
-    return this.from + ((x - PLOT_LEFT) / (this.right - PLOT_LEFT)) * (this.to - this.from);
+  /** `low` and `high` are the ends of the vertical axis, in its own unit. */
+  y(height) {
+    const y =
+      this.bottom - ((height - this.low) / (this.high - this.low)) * (this.bottom - this.top);
+    return Math.min(Math.max(y, this.top - 4), this.bottom + 4);
   }
 
-  shows(start, end = start) {
-    return end >= this.from && start <= this.to;
+  height(y) {
+    return this.low + ((this.bottom - y) / (this.bottom - this.top)) * (this.high - this.low);
   }
 
-  fill(colour, x, y, width, height) {
+  fill(colour, x, y, width, height, opacity = 1) {
+    this.pen.globalAlpha = opacity;
     this.pen.fillStyle = this.colour(colour);
     this.pen.fillRect(x, y, width, height);
+    this.pen.globalAlpha = 1;
   }
 
   line(colour, x1, y1, x2, y2, dash = []) {
@@ -55,37 +62,109 @@ class Plot {
     pen.setLineDash([]);
   }
 
+  width(words) {
+    return this.pen.measureText(words).width;
+  }
+
   text(colour, words, x, y, align = "left", backed = false) {
-    const width = this.pen.measureText(words).width;
-    if (backed) this.fill("--card", (align === "right" ? x - width : x) - 3, y - 10, width + 6, 13);
+    const width = backed && this.width(words);
+    if (backed)
+      this.fill("--card", (align === "right" ? x - width : x) - 3, y - 10, width + 6, 13, 0.9);
     this.pen.fillStyle = this.colour(colour);
     this.pen.textAlign = align;
     this.pen.fillText(words, x, y);
+  }
+
+  /** Words beside a vertical line, on the side that has room. */
+  flag(colour, words, x, y) {
+    const leftwards = x + this.width(words) + 12 > this.right;
+    this.text(colour, words, x + (leftwards ? -6 : 6), y, leftwards ? "right" : "left", true);
   }
 
   clipped(draw) {
     const { pen } = this;
     pen.save();
     pen.beginPath();
-    pen.rect(PLOT_LEFT, this.top, this.right - PLOT_LEFT + 1, this.bottom - this.top);
+    pen.rect(this.left, this.top, this.right - this.left + 1, this.bottom - this.top);
     pen.clip();
     draw();
     pen.restore();
   }
 
-  timeTicks() {
-    const { clock, lead } = state.data;
-    const [unit, scale] = clock === "point" ? ["", 1] : timeUnit(lead + this.to);
-    const count = Math.max((this.right - PLOT_LEFT) / 110, 2);
-    return roundTicks(lead + this.from, lead + this.to, count, scale, unit).map(([t, label]) => [
-      this.x(t - lead),
-      label,
-    ]);
+  stairs({ bucket }, levels) {
+    const path = new Path2D();
+    levels.forEach((level, number) => {
+      path.lineTo(this.x(number * bucket), this.y(level));
+      path.lineTo(this.x((number + 1) * bucket), this.y(level));
+    });
+    return path;
   }
 
-  markEvents({ peak, ooms }) {
-    for (const [{ t }, dash] of [[peak, [4, 3]], ...ooms.map((oom) => [oom, []])]) {
-      if (this.shows(t)) this.line("--alert", this.x(t), this.top, this.x(t), this.bottom, dash);
+  drawReserved() {
+    const curve = state.device.reserved?.timeline;
+    if (!curve) return;
+    this.pen.strokeStyle = this.colour("--reserved");
+    this.pen.lineWidth = 1.5;
+    this.pen.stroke(this.stairs(curve, curve.max));
+    this.pen.lineWidth = 1;
+  }
+
+  drawSizes(count) {
+    for (const [bytes, label] of sizeTicks(this.low, this.high, count)) {
+      this.line("--rule", this.left, this.y(bytes), this.right, this.y(bytes));
+      this.text("--muted", label, this.left - 6, Math.max(this.y(bytes) + 4, 9), "right");
     }
+  }
+
+  drawTimes() {
+    let free = 0;
+    for (const [x, label] of this.axis.ticks()) {
+      const width = this.width(label);
+      const left = Math.min(x - width / 2, this.right - width);
+      if (left < free) continue;
+      this.line("--muted", x, this.bottom, x, this.bottom + 4);
+      this.text("--muted", label, left, this.bottom + 15);
+      free = left + width + 10;
+    }
+  }
+
+  /** A break in the axis where time is left out, and a dotted axis where it is squeezed. */
+  drawFolds() {
+    for (const { left, right, isFold, isSqueezed } of this.axis.pieces) {
+      if (isSqueezed) this.line("--ink", left, this.bottom + 1, right, this.bottom + 1, [2, 2]);
+      if (!isFold) continue;
+      this.fill("--card", left + 2, this.top, right - left - 4, this.bottom - this.top, 0.65);
+      for (const x of [left + 2, right - 3]) {
+        this.line("--muted", x, this.top, x, this.bottom, [2, 3]);
+        this.line("--ink", x - 2, this.bottom + 5, x + 2, this.bottom - 5);
+      }
+    }
+  }
+
+  drawFailures() {
+    const positions = state.device.ooms.map(({ t }) => findingPosition({ t, kind: "oom" }));
+    const shown = positions.filter((position) => this.axis.shows(position));
+    for (const position of shown)
+      this.line("--alert", this.x(position), this.top, this.x(position), this.bottom);
+    if (shown.length) this.flag("--alert", "out of memory", this.x(shown[0]), this.bottom - 6);
+  }
+
+  /** What a tooltip says of the time under the pointer. */
+  placeDetails(x) {
+    const piece = this.axis.pieces.find(({ left, right }) => left <= x && x < right);
+    const length = piece && formatTime(piece.end - piece.start, state.data.clock);
+    return [
+      element("b", {}, placeWords(this.axis.position(x))),
+      piece?.isFold && muted(`Collapsed: nothing changes for ${length}.`),
+      piece?.isSqueezed && muted("The start-up is squeezed."),
+    ];
+  }
+
+  reservedDetails(x) {
+    const curve = state.device.reserved?.timeline;
+    return [
+      "reserved",
+      curve && formatLevel(...levelRange(curve, this.axis.position(x), this.axis.position(x + 1))),
+    ];
   }
 }

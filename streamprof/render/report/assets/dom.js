@@ -1,34 +1,101 @@
 // Building elements. Text only ever enters the page as text nodes, never as markup.
 
 const byId = (id) => document.getElementById(id);
-const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+const isPresent = (child) => child || child === 0;
+const present = (children) => children.flat(Infinity).filter(isPresent);
+
+/** What is absent leaves an empty node, so that its neighbours keep their places in `refill`. */
+const asNodes = (children) =>
+  children
+    .flat(Infinity)
+    .map((child) => (child instanceof Node ? child : new Text(isPresent(child) ? child : "")));
+
+function callListener(event) {
+  this.listeners[event.type]?.(event);
+}
+
+function listen(node, listeners) {
+  node.listeners = listeners;
+  for (const type of Object.keys(listeners)) node.addEventListener(type, callListener);
+}
 
 function element(tag, attributes, ...children) {
   const node = document.createElement(tag);
+  const listeners = {};
   for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") node.addEventListener(name, value);
-    else if (value !== false && value !== null) node.setAttribute(name, value);
+    if (typeof value === "function") listeners[name] = value;
+    else if (value !== false && value !== null && value !== undefined)
+      node.setAttribute(name, value);
   }
-  node.append(...present(children));
+  listen(node, listeners);
+  for (const child of asNodes(children)) node.append(child);
   return node;
 }
 
-/** Replaces the children. Focus, scrolling and open details stay with those of the same `data-key`. */
-function refill(parent, ...children) {
-  const keyed = () => [...parent.querySelectorAll("[data-key]")];
-  const before = new Map(
-    keyed().map((node) => [
-      node.dataset.key,
-      [node === document.activeElement, node.scrollTop, node.open],
-    ]),
+const paragraph = (...children) => element("p", {}, children);
+const muted = (...children) => element("p", { class: "muted" }, children);
+const button = (key, click, label, attributes = {}) =>
+  element("button", { type: "button", "data-key": key, click, ...attributes }, label);
+const link = (key, click, label, title) => button(key, click, label, { class: "link", title });
+
+const opened = new Map();
+
+function disclosure(key, openAtFirst, summary, ...content) {
+  const toggle = (event) => opened.set(key, event.target.open);
+  return element(
+    "details",
+    { open: (opened.get(key) ?? openAtFirst) && "", toggle },
+    element("summary", { "data-key": key }, summary),
+    content,
   );
-  parent.replaceChildren(...present(children));
-  for (const node of keyed().filter((node) => before.has(node.dataset.key))) {
-    const [focused, scrollTop, open] = before.get(node.dataset.key);
-    if (focused) node.focus({ preventScroll: true });
-    if (scrollTop) node.scrollTop = scrollTop;
-    if (open !== undefined) node.open = open;
-  }
+}
+
+// While the server's update is drawn, a line with selected text keeps its words, and is marked.
+const selection = { protects: false, hasHeldBack: false };
+const LINES = "p, tr, h1, h2, h3, dl, summary, .figure, svg";
+
+function isSelected(node) {
+  const chosen = getSelection();
+  return selection.protects && !chosen.isCollapsed && chosen.getRangeAt(0).intersectsNode(node);
+}
+
+function holdBack(node) {
+  selection.hasHeldBack = true;
+  node.classList?.add("held");
+}
+
+function patch(node, fresh) {
+  const alike = node.nodeName === fresh.nodeName;
+  if ((!alike || !node.matches || node.matches(LINES)) && isSelected(node))
+    return node.textContent === fresh.textContent || holdBack(node);
+  if (!alike) return node.replaceWith(fresh);
+  if (node instanceof CharacterData) return node.data === fresh.data || (node.data = fresh.data);
+  for (const name of node.getAttributeNames())
+    if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+  for (const { name, value } of fresh.attributes)
+    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  listen(node, fresh.listeners ?? {});
+  patchChildren(node, [...fresh.childNodes]);
+}
+
+function patchChildren(parent, children) {
+  const old = [...parent.childNodes];
+  children.forEach((fresh, place) =>
+    place < old.length ? patch(old[place], fresh) : parent.append(fresh),
+  );
+  for (const node of old.slice(children.length)) isSelected(node) ? holdBack(node) : node.remove();
+}
+
+/** Makes the children equal to these by changing them in place, which keeps focus and scrolling. */
+function refill(parent, ...children) {
+  const focused = parent.contains(document.activeElement) && document.activeElement;
+  const key = focused && focused.dataset.key;
+  patchChildren(parent, asNodes(children));
+  if (!key || (focused.isConnected && focused.dataset.key === key)) return;
+  const keyed = [...parent.querySelectorAll("[data-key]")];
+  const heir =
+    keyed.find((node) => node.dataset.key === key) ?? (focused.isConnected ? focused : keyed[0]);
+  (heir ?? byId("plot")).focus({ preventScroll: true });
 }
 
 const facts = (pairs) =>
@@ -40,8 +107,24 @@ const facts = (pairs) =>
       .map(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]),
   );
 
-const legendEntry = ([colour, label]) =>
-  element("span", {}, element("i", { style: `background:var(${colour})` }), label);
+const swatch = (colour) => element("i", { class: "swatch", style: `background:var(${colour})` });
+const legendEntry = ([colour, label]) => element("span", {}, swatch(colour), label);
+
+/** Buttons of which one is pressed. A choice is [value, label]. */
+function switches(id, choices, current, choose) {
+  const one = ([value, label]) =>
+    button(`${id} ${value}`, () => choose(value), label, {
+      value,
+      "aria-pressed": String(value === current),
+    });
+  refill(byId(id), choices.map(one));
+}
+
+function picture(source) {
+  const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
+  svg.setAttribute("class", "picture");
+  return element("div", { class: "sideways" }, document.importNode(svg, true));
+}
 
 function showTooltip(pointer, ...content) {
   const tip = byId("tooltip");

@@ -1,172 +1,141 @@
-// Zooming, hovering and pinning in the two linked plots.
+// The plots, with their switches, legend and remarks.
 
-const LEAST_DRAG = 6;
-const plots = { timeline: null, flow: null };
-let dragStart = null;
+const plots = { overview: null, zoomed: null };
 
-function windowCommand() {
-  const { flowCommand, clock, lead, devices } = state.data;
-  const time = (offset) =>
-    (BigInt(lead) + BigInt(offset)).toString() + (clock === "point" ? "" : "ns");
-  const window = state.times
-    ? ` --since ${time(Math.floor(state.times[0]))} --until ${time(Math.ceil(state.times[1]))}`
-    : "";
-  return `${flowCommand}${window}${devices.length > 1 ? ` --device ${shellWord(state.device.name)}` : ""} -o flow.svg`;
+/** A command on the same input, ready to paste. */
+const command = (name, ...flags) =>
+  present(["streamprof", name, state.data.input, flags]).join(" ");
+
+const deviceFlag = () =>
+  state.data.devices.length > 1 && `--device ${shellWord(state.device.name)}`;
+
+const typedTime = (offset) =>
+  `${BigInt(state.data.lead) + BigInt(offset)}${state.data.clock === "point" ? "" : "ns"}`;
+
+function renderSwitches() {
+  const pictures = [
+    ["stack", "Stacked"],
+    ["addresses", "Addresses"],
+  ];
+  switches("picture", pictures, state.picture, (picture) => choose({ picture }));
+  const ways = ["category", "line", "scope", "name"];
+  refill(
+    byId("colour"),
+    ways.map((way) => element("option", { value: way }, way)),
+  );
+  byId("colour").value = colourBy();
+  byId("axis").value = state.axis;
+  const [from, to] = timeWindow();
+  byId("reset").setAttribute(
+    "aria-disabled",
+    from <= 0 && to > state.data.span && !state.bytes && !state.addresses,
+  );
+  byId("steps").hidden = !state.device.steps.length;
+  if (document.activeElement !== byId("step")) byId("step").value = stepInView() ?? "";
+}
+
+function renderLegend() {
+  const { by, colours, hasOthers } = plots.zoomed.palette;
+  const entry = ([key, colour]) => {
+    const isChosen = state.filter?.by === by && state.filter.key === key;
+    const click = () => choose({ filter: isChosen ? null : { by, key } });
+    return button(`legend ${key}`, click, [swatch(colour), cut(keyLabel(by, key), 60)], {
+      class: "link",
+      title: key,
+      "aria-pressed": String(isChosen),
+    });
+  };
+  refill(
+    byId("legend"),
+    [...colours].map(entry),
+    hasOthers && legendEntry(["--plain", "others"]),
+    plots.zoomed.legend(),
+  );
+}
+
+/** What the search and the filter pick out, and how much of that is in view. */
+function renderMatches() {
+  const { tensors, isMarked, axis } = plots.zoomed;
+  const { filter } = state;
+  const label = filter && (filter.by ? keyLabel(filter.by, filter.key) : chosenFinding()?.title);
+  const marked = isMarked ? tensors.counted.filter(isMarked) : [];
+  const inView = marked.filter(({ start, end }) => axis.shows(start, end));
+  const among = tensors.covers(...wholeRun()) ? "" : " among those in detail";
+  refill(
+    byId("filter"),
+    label &&
+      button("filter", () => choose({ filter: null }), `${cut(label, 90)} ✕`, {
+        title: "Show all tensors again",
+      }),
+  );
+  refill(
+    byId("matches"),
+    isMarked &&
+      `${plural(tensorCount(marked), "tensor")}${among}, ${formatCount(tensorCount(inView))} in view`,
+  );
+}
+
+function windowButtons() {
+  const seen = new Set();
+  const windows = ownTensors().windows.filter(({ reason, first, last }) => {
+    const isNew = reason !== "whole" && last > first && !seen.has(first);
+    return isNew && seen.add(first);
+  });
+  return windows.map(({ reason, step, cut: isPart, from, to }) => [
+    " ",
+    button(
+      `window ${reason} ${step}`,
+      () => zoomTo([from, to]),
+      step === null ? `${reason} stretch` : `${isPart ? "part of " : ""}step ${step} (${reason})`,
+    ),
+  ]);
+}
+
+function renderCoverage() {
+  const { tensors, axis } = plots.zoomed;
+  const inView = tensors.counted.filter(({ start, end }) => end > axis.from && start < axis.to);
+  const groups = inView.filter(({ kind }) => kind.count > 1);
+  const isKnown = tensors.covers(axis.from, axis.to);
+  const grouping =
+    groups.length > 0 &&
+    ` ${formatCount(tensorCount(groups))} that last through it are drawn as ${plural(groups.length, "group")}.`;
+  refill(
+    byId("coverage"),
+    isKnown
+      ? [`All ${plural(tensorCount(inView), "tensor")} of this view.`, grouping]
+      : missingDetail(),
+  );
+  const buttons = ownTensors().covers(...wholeRun()) ? [] : windowButtons();
+  refill(byId("windows"), buttons.length > 0 && ["Every tensor is kept for:", buttons]);
+}
+
+function missingDetail() {
+  if (state.page.server?.hasDetail) return state.detailTrouble || "Fetching this view's tensors…";
+  const [from, to] = timeWindow();
+  const step = stepInView();
+  const isWhole = from <= 0 && to > state.data.span;
+  const range = [`--since ${typedTime(Math.floor(from))}`, `--until ${typedTime(Math.ceil(to))}`];
+  const flags = isWhole ? "--serve" : step === null ? range : `--step ${step}`;
+  return [
+    "Only the longest-lived tensors of this view are known. For all of them: ",
+    element("code", { id: "window-command" }, command("report", flags)),
+  ];
 }
 
 function renderExplorer() {
-  const { device, data } = state;
-  byId("explorer").hidden = !device;
-  if (!device) return;
-  plots.timeline = drawTimeline();
-  plots.flow = new FlowPlot().draw();
-  const { chunks, folded } = device.flow;
-  const [from, to] = timeWindow();
-  const coarse = device.timeline.bucket > 1 && (to - from) / device.timeline.bucket < 100;
-  byId("folded").hidden = !folded && !coarse;
-  byId("folded-words").textContent = present([
-    folded > 0 &&
-      `The ${formatCount(chunks.length)} chunks of greatest area are exact; ${formatCount(folded)} more are folded into grey, where search cannot find them.`,
-    coarse && `The timeline's buckets are ${formatTime(device.timeline.bucket, data.clock)} wide.`,
-  ]).join(" ");
-  byId("window-command").textContent = windowCommand();
-  byId("matches").textContent = state.search
-    ? `${formatCount(chunks.filter(matchesSearch).length)} of ${plural(chunks.length, "drawn tensor")}`
-    : "";
-  byId("reset").disabled = !state.times && !state.heights;
-}
-
-function pin(chunk) {
-  state.pinned = chunk ?? null;
-  byId("pinned").hidden = !chunk;
-  refill(byId("pinned"), chunk && chunkDetails(chunk, false));
-  renderExplorer();
-}
-
-/** A range of that width, moved to lie inside the whole; null if it covers the whole. */
-function inside(from, width, whole) {
-  if (width >= whole) return null;
-  const start = Math.min(Math.max(from, 0), whole - width);
-  return [start, start + width];
-}
-
-function zoomTo(from, width) {
-  state.times = inside(from, Math.max(width, 2), wholeSpan());
-  renderExplorer();
-}
-
-function resetZoom() {
-  state.times = state.heights = null;
-  renderExplorer();
-}
-
-function pointerPlace(event) {
-  const frame = byId("plots").getBoundingClientRect();
-  const y = Math.min(Math.max(event.clientY - frame.top, 0), frame.height);
-  const x = Math.min(Math.max(event.clientX - frame.left, PLOT_LEFT), plots.flow.right);
-  return {
-    x,
-    y,
-    flowY: y - byId("timeline").clientHeight,
-    outside: event.clientX - frame.left < PLOT_LEFT,
-  };
-}
-
-/** A drag in the flow that has some height zooms the addresses too. */
-const dragsAddresses = (from, to) =>
-  from.flowY >= 0 && to.flowY >= 0 && Math.abs(from.y - to.y) > 4 * LEAST_DRAG;
-
-function showSelection(from, to) {
-  const [top, height] = dragsAddresses(from, to)
-    ? [Math.min(from.y, to.y), Math.abs(from.y - to.y)]
-    : [0, byId("plots").clientHeight - 22];
-  const sides = { left: Math.min(from.x, to.x), width: Math.abs(from.x - to.x), top, height };
-  for (const [side, pixels] of Object.entries(sides)) byId("selection").style[side] = `${pixels}px`;
-  byId("selection").hidden = sides.width < LEAST_DRAG;
-}
-
-function onPointerMove(event) {
-  const place = pointerPlace(event);
-  hideTooltip();
-  if (dragStart) return showSelection(dragStart, place);
-  if (place.outside) return;
-  if (place.flowY < 0) return showTooltip(event, timelineDetails(plots.timeline.time(place.x)));
-  const chunk = plots.flow.chunkAt(place.x, place.flowY);
-  if (chunk) showTooltip(event, chunkDetails(chunk, true));
-}
-
-function endDrag() {
-  dragStart = null;
-  byId("selection").hidden = true;
-}
-
-function onPointerUp(event) {
-  const [from, to, { flow }] = [dragStart, pointerPlace(event), plots];
-  endDrag();
-  if (!from) return;
-  if (Math.abs(from.x - to.x) < LEAST_DRAG)
-    return pin(to.flowY >= 0 && !to.outside ? flow.chunkAt(to.x, to.flowY) : null);
-  if (dragsAddresses(from, to)) {
-    const low = flow.height(Math.max(from.flowY, to.flowY));
-    const height = Math.max(
-      flow.height(Math.min(from.flowY, to.flowY)) - low,
-      16 * flow.flow.scale,
-    );
-    state.heights = inside(low, height, AXIS_HEIGHT);
-  }
-  const start = flow.time(Math.min(from.x, to.x));
-  zoomTo(start, flow.time(Math.max(from.x, to.x)) - start);
-}
-
-/** Goes through the visible tensors that match the search, from the greatest area down. */
-function pinNeighbour(direction) {
-  const chunks = plots.flow.visibleChunks().filter(matchesSearch);
-  const current = chunks.findIndex(
-    ({ from, address, y }) =>
-      from === state.pinned?.from &&
-      (address ? address === state.pinned.address : y === state.pinned.y),
+  byId("explorer").hidden = !state.device;
+  if (!state.device) return;
+  const isStack = state.picture === "stack";
+  const left = isStack || isNarrow() ? 58 : 116;
+  plots.overview = new Overview(left).draw();
+  plots.zoomed = new (isStack ? StackPlot : AddressPlot)(left).draw();
+  byId("overview-plot").setAttribute(
+    "aria-label",
+    present(["Live bytes over the whole run", forecastWords()]).join("; "),
   );
-  pin(chunks.at((Math.max(current, direction < 0 ? 0 : -1) + direction) % chunks.length));
-}
-
-function onKey(event) {
-  const [from, to] = timeWindow();
-  const width = to - from;
-  const zoomIn = () => zoomTo(from + width / 4, width / 2);
-  const action = {
-    "+": zoomIn,
-    "=": zoomIn,
-    "-": () => zoomTo(from - width / 2, width * 2),
-    ArrowLeft: () => zoomTo(from - width / 5, width),
-    ArrowRight: () => zoomTo(from + width / 5, width),
-    0: resetZoom,
-    n: () => pinNeighbour(1),
-    p: () => pinNeighbour(-1),
-    Escape: () => pin(null),
-  }[event.key];
-  if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
-  event.preventDefault();
-  hideTooltip();
-  action();
-}
-
-function wireExplorer() {
-  const area = byId("plots");
-  area.addEventListener("pointerdown", (event) => {
-    if (event.button !== 0) return;
-    dragStart = pointerPlace(event);
-    area.setPointerCapture(event.pointerId);
-  });
-  area.addEventListener("pointermove", onPointerMove);
-  area.addEventListener("pointerup", onPointerUp);
-  area.addEventListener("pointercancel", endDrag);
-  area.addEventListener("pointerleave", hideTooltip);
-  area.addEventListener("dblclick", resetZoom);
-  area.addEventListener("keydown", onKey);
-  byId("reset").addEventListener("click", resetZoom);
-  byId("to-peak").addEventListener("click", () => {
-    const width = (timeWindow()[1] - timeWindow()[0]) / 5;
-    zoomTo(state.device.peak.t - width / 2, width);
-  });
-  addEventListener("resize", renderExplorer);
+  renderSwitches();
+  renderLegend();
+  renderMatches();
+  renderCoverage();
+  fetchDetailSoon();
 }

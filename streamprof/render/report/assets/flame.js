@@ -1,87 +1,106 @@
-// The peak as a flame graph, outermost at the top. A click widens a node to the full width.
+// The live tensors as a flame graph, outermost at the top. The parts of each node add up to it.
 
 const FLAME_ROW = 24;
-const LEAST_FLAME_SHARE = 0.002;
+const LEAST_FLAME_SHARE = 0.006;
 const MAX_FLAME_DEPTH = 60;
 
-function flamePathOf(group) {
-  const leaf = group.name || "(unnamed)";
-  let path = group.scope ? group.scope.split("/") : [];
-  if (state.flameBy === "stack") {
-    const all = state.data.stacks[group.stack] ?? [];
-    const frames = state.allFrames
-      ? all
-      : all.filter((frame) => frame.user || frame.label === group.line);
-    path = frames.length
-      ? frames.map((frame) => frame.label).reverse()
-      : [group.line || "(no stack)"];
+const flameBy = () =>
+  state.flameBy ?? (knownShare("line") > 2 * knownShare("scope") ? "stack" : "scope");
+
+function flamePathOf(kind, by) {
+  let path = kind.branch.length ? kind.branch : [NAMELESS.scope];
+  if (by === "stack") {
+    const isTelling = (frame) =>
+      state.allFrames || frame.user || frame.library || kind.line.includes(frame.label);
+    const frames = kind.frames.filter(isTelling);
+    path = frames.length ? frames.map((frame) => frame.label) : [kind.line || NAMELESS.line];
   }
+  const leaf = kind.name.replace(/(?<=^|[._[])\d+(?=$|[.\]])/g, "*") || NAMELESS.name;
   path = path.slice(0, MAX_FLAME_DEPTH);
-  return path.includes(leaf) ? path : [...path, leaf];
+  return path.at(-1) === leaf ? path : [...path, leaf];
 }
 
-function flameTree(groups) {
-  const newNode = (path) => ({ path, bytes: 0, count: 0, found: false, children: new Map() });
-  const root = newNode([]);
-  for (const group of groups) {
+const flameNode = (path) => ({ path, bytes: 0, count: 0, children: new Map() });
+
+function flameTree(tensors, by) {
+  const root = flameNode([]);
+  for (const { key: kind, bytes, count } of grouped(tensors, (each) => each)) {
     const nodes = [root];
-    for (const label of flamePathOf(group)) {
+    for (const label of flamePathOf(kind, by)) {
       const parent = nodes.at(-1);
-      if (!parent.children.has(label)) parent.children.set(label, newNode([...parent.path, label]));
+      if (!parent.children.has(label))
+        parent.children.set(label, flameNode([...parent.path, label]));
       nodes.push(parent.children.get(label));
     }
     for (const node of nodes) {
-      node.bytes += group.bytes;
-      node.count += group.count;
-      node.found ||= matchesSearch(group);
+      node.bytes += bytes;
+      node.count += count;
     }
   }
   return root;
 }
 
-function flameButton(node, left, width) {
-  const label = node.path.at(-1) ?? "everything at the peak";
-  const hue = [...label].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 360, 7);
-  const amount = `${formatSize(node.bytes)} in ${plural(node.count, "tensor")}, ${formatShare(node.bytes / (state.device.peak.bytes || 1))} of the peak`;
-  const brief = state.flameBy === "stack" ? briefLine(label) : label;
-  return element(
-    "button",
+/** The children that can be seen, and one node for the small ones and the parent's own bytes. */
+function flameParts(node, least) {
+  const children = [...node.children.values()].sort((a, b) => b.bytes - a.bytes);
+  const parts = children.filter(({ bytes }) => bytes >= least && bytes > 0);
+  const left = (field) => node[field] - parts.reduce((sum, part) => sum + part[field], 0);
+  if (!children.length || left("bytes") <= 0) return parts;
+  const small = children.length - parts.length;
+  const label = small ? plural(small, "smaller part") : "its own";
+  return [
+    ...parts,
     {
-      type: "button",
-      class: present([node.path.length === 0 && "plain", !node.found && "dimmed"]).join(" "),
+      ...flameNode([...node.path, label]),
+      bytes: left("bytes"),
+      count: left("count"),
+      isRest: true,
+    },
+  ];
+}
+
+function flameButton(node, left, width, whole) {
+  const label = node.path.at(-1) ?? "all";
+  const hue = [...label].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 360, 7);
+  const amount = `${formatSize(node.bytes)} in ${plural(node.count, "tensor")}, ${formatShare(node.bytes / (whole || 1))}`;
+  const widen = () => {
+    hideTooltip();
+    choose({ flamePath: node.isRest ? node.path.slice(0, -1) : node.path });
+  };
+  return button(
+    `flame ${node.path.join("\n")}`,
+    widen,
+    width > 0.025 && `${briefLine(label)} · ${formatSize(node.bytes)}`,
+    {
+      class: (node.isRest || !node.path.length) && "plain",
       style: `left:${left * 100}%;width:${width * 100}%;top:${node.path.length * FLAME_ROW}px;--hue:${hue}`,
       tabindex: width < 0.03 && "-1",
       "aria-label": `${label}: ${amount}`,
-      "data-key": node.path.join("\n"),
-      pointermove: (event) => showTooltip(event, element("b", {}, label), element("p", {}, amount)),
+      pointermove: (event) => showTooltip(event, element("b", {}, label), paragraph(amount)),
       pointerleave: hideTooltip,
-      click: () => {
-        state.flamePath = node.path;
-        hideTooltip();
-        renderFlame();
-      },
     },
-    width > 0.025 && `${brief} · ${formatSize(node.bytes)}`,
   );
 }
 
-function renderFlame() {
-  let focus = flameTree(state.device.peak.groups);
+function renderFlame(tensors) {
+  const by = flameBy();
+  const ways = [["scope", "Scopes"], ...(knownShare("line") > 0 ? [["stack", "Stacks"]] : [])];
+  switches("flame-by", ways, by, (way) => choose({ flameBy: way, flamePath: [] }));
+  byId("all-frames-switch").hidden = by !== "stack";
+  const root = flameTree(tensors, by);
   const buttons = [];
+  let [focus, depth] = [root, 0];
   for (const label of state.flamePath) {
     if (!focus.children.has(label)) break;
-    buttons.push(flameButton(focus, 0, 1));
+    buttons.push(flameButton(focus, 0, 1, root.bytes));
     focus = focus.children.get(label);
   }
-  let depth = 0;
   const place = (node, left) => {
-    const width = focus.bytes ? node.bytes / focus.bytes : Number(node === focus);
-    if (width < LEAST_FLAME_SHARE) return;
-    buttons.push(flameButton(node, left, width));
+    buttons.push(flameButton(node, left, focus.bytes ? node.bytes / focus.bytes : 1, root.bytes));
     depth = Math.max(depth, node.path.length);
-    for (const child of [...node.children.values()].sort((a, b) => b.bytes - a.bytes)) {
-      place(child, left);
-      left += child.bytes / focus.bytes;
+    for (const part of flameParts(node, LEAST_FLAME_SHARE * focus.bytes)) {
+      place(part, left);
+      left += part.bytes / focus.bytes;
     }
   };
   place(focus, 0);

@@ -8,7 +8,14 @@ const TIME_UNITS = [
   ["µs", 1e3, 1],
 ];
 
-const threeDigits = (value) => value.toFixed(value < 10 ? 2 : value < 100 ? 1 : 0);
+/** An exact half goes to the even digit, as in Python. */
+function threeDigits(value) {
+  const decimals = value < 10 ? 2 : value < 100 ? 1 : 0;
+  const isHalf = (value * 2 ** (decimals + 1)) % 2 === 1;
+  const below = Math.floor(value * 10 ** decimals);
+  return (isHalf && below % 2 === 0 ? below / 10 ** decimals : value).toFixed(decimals);
+}
+
 const formatCount = (count) => count.toLocaleString("en-US");
 const plural = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 const formatShare = (share) => `${(share * 100).toFixed(share < 0.1 ? 1 : 0)}%`;
@@ -43,8 +50,25 @@ function roundTicks(low, high, count, scale, unit) {
   return ticks;
 }
 
-/** A source line with only the last folder of its path. */
-const briefLine = (line) => line.replace(/^.*[/\\](?=[^/\\]+[/\\][^/\\]+:\d+ \()/, "…/");
+function sizeTicks(low, high, count) {
+  const power = Math.min(Math.max(Math.floor((Math.log2(high) - 1) / 10), 0), 6);
+  return roundTicks(low, high, count, 1024 ** power, power ? `${"KMGTPE"[power - 1]}iB` : "B");
+}
+
+const exactSize = (bytes) => `${formatSize(bytes)} (${formatCount(bytes)} bytes)`;
+
+/** A level that may have changed within what is asked about. */
+const formatLevel = (low, high) =>
+  low === high ? exactSize(high) : `between ${formatSize(low)} and ${formatSize(high)}`;
+
+/** Source lines without their folders. */
+const briefLine = (line) =>
+  line
+    .split(" via ")
+    .map((part) => part.replace(/^.*[/\\](?=[^/\\]+:\d+(?: \(|$))/, ""))
+    .join(" via ");
+
+const cut = (words, most) => (words.length > most ? `${words.slice(0, most - 1)}…` : words);
 
 const shellWord = (word) =>
   /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;

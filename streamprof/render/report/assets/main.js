@@ -1,84 +1,96 @@
-// Start-up, the page-wide switches, and live updates.
+// Start-up, the page-wide switches, and drawing everything from the state.
 
-const POLL_MILLISECONDS = 400;
+const THEME_KEY = "streamprof-theme";
 
-function renderDevice() {
-  const { devices } = state.data;
-  state.device = devices.find((device) => device.name === state.deviceName) ?? devices[0];
-  const options = byId("device").options;
-  if (
-    devices.length !== options.length ||
-    devices.some((device, place) => options[place].value !== device.name)
-  ) {
-    refill(
-      byId("device"),
-      devices.map(({ name }) => element("option", { value: name }, name)),
-    );
-  }
-  byId("device").value = state.device?.name;
-  byId("device-switch").hidden = devices.length < 2;
-  renderAnswer();
-  renderExplorer();
-  renderPeak();
+function chooseReport() {
+  const { report, job, server } = state.page;
+  const data =
+    (job ? (server ? server.rank === state.rank && report : openRank()?.report) : report) || null;
+  if (data && state.data && data.start !== state.data.start) Object.assign(state, UNCHOSEN); // a new run
+  const devices = data?.devices ?? [];
+  state.data = data;
+  state.device = devices.find(({ name }) => name === state.deviceName) ?? devices[0];
+  state.deviceName = state.device?.name ?? state.deviceName;
 }
 
-function show(data) {
-  if (state.data && state.data.start !== data.start) state.times = state.heights = null; // a new run
-  if (state.times || state.heights) state.deviceName ??= state.device?.name;
-  state.data = unpack(data);
-  byId("liveness").hidden = data.following === undefined;
-  byId("liveness").textContent = data.following ? "● Live" : "Ended";
-  renderDevice();
+function renderHeader() {
+  const { title, overview } = state.page.job ?? state.data ?? { title: "Reading the input…" };
+  const devices = state.data?.devices ?? [];
+  document.title = `${title} · streamprof`;
+  refill(byId("title"), title);
+  refill(byId("overview"), overview);
+  // A list whose words change would close under the pointer.
+  const label = ({ name, peak, ooms }) =>
+    present([
+      name,
+      !isGrowing() && formatSize(peak.bytes),
+      ooms.length > 0 && "out of memory",
+    ]).join(" · ");
+  refill(
+    byId("device"),
+    devices.map((device) => element("option", { value: device.name }, label(device))),
+  );
+  if (byId("device").value !== state.deviceName) byId("device").value = state.deviceName;
+  byId("device-switch").hidden = devices.length < 2;
+}
+
+function render() {
+  chooseReport();
+  renderHeader();
+  renderStatus();
+  renderJob();
+  renderAnswer();
+  renderExplorer();
+  renderTotals();
+  renderPinned();
   renderSections();
+}
+
+function show(page) {
+  state.page = page;
+  if (page.job && !page.server?.following) state.rank ??= page.job.ranks[0]?.file ?? null;
+  render();
+}
+
+/** A notebook's frame has no storage. */
+function storage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
 }
 
 function setTheme(theme) {
   document.documentElement.dataset.theme = theme;
   byId("theme").textContent = theme === "dark" ? "Light theme" : "Dark theme";
-  if (state.data) renderExplorer();
-}
-
-async function follow() {
-  while (state.data.following) {
-    await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
-    try {
-      const response = await fetch(`page.json?after=${state.data.edition}`);
-      if (response.status === 200) show(await response.json());
-    } catch {
-      byId("liveness").textContent = "Disconnected; this is the last state seen";
-      await new Promise((resolve) => setTimeout(resolve, 5 * POLL_MILLISECONDS));
-    }
-  }
+  if (state.page) renderExplorer();
 }
 
 function wirePage() {
   const system = matchMedia("(prefers-color-scheme: dark)");
-  const followSystem = () => setTheme(system.matches ? "dark" : "light");
-  followSystem();
-  system.addEventListener("change", followSystem);
-  byId("theme").addEventListener("click", () =>
-    setTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark"),
-  );
-  byId("device").addEventListener("change", (event) => {
-    Object.assign(state, { deviceName: event.target.value, heights: null, flamePath: [] });
-    pin(null);
-    renderDevice();
+  const usualTheme = () =>
+    setTheme(storage((kept) => kept.getItem(THEME_KEY)) ?? (system.matches ? "dark" : "light"));
+  usualTheme();
+  system.addEventListener("change", usualTheme);
+  byId("theme").addEventListener("click", () => {
+    const theme = document.documentElement.dataset.theme === "dark" ? "light" : "dark";
+    storage((kept) => kept.setItem(THEME_KEY, theme));
+    setTheme(theme);
   });
-  byId("search").addEventListener("input", (event) => {
-    state.search = event.target.value.trim().toLowerCase();
-    renderExplorer();
-    renderPeak();
-  });
-  addEventListener("keydown", (event) => {
-    if (event.key !== "/" || event.target === byId("search")) return;
-    event.preventDefault();
-    byId("search").focus();
-  });
+  byId("device").addEventListener("change", ({ target }) => showDevice(target.value));
+  // The plots' width also changes when a scroll bar comes.
+  let width = null;
+  new ResizeObserver(([{ contentRect }]) => {
+    if (width !== null && width !== contentRect.width) requestAnimationFrame(renderExplorer);
+    width = contentRect.width;
+  }).observe(document.body);
 }
 
 wirePage();
-wireExplorer();
-wirePeak();
+wireNavigation();
+wirePointer();
+wireTotals();
 show(JSON.parse(byId("data").textContent));
+wireServer();
 document.body.dataset.drawn = "true";
-follow();

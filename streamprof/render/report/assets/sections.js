@@ -1,37 +1,42 @@
 // The views that only some inputs have. Each is sentences, a picture and tables.
 
-function picture(source) {
-  const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
-  svg.setAttribute("class", "picture");
-  return document.importNode(svg, true);
-}
-
-function sectionTable(section, { title, columns, rows, leftOut }) {
-  const holder = element("div", {});
-  renderTable(holder, `${section.title} ${title}`, columns, rows);
+function sectionTable(section, { title, columns, rows, leftOut, byDevice, command: whole }) {
+  if (byDevice) {
+    const cells = new Map(new Map(byDevice).get(state.device?.name));
+    rows = rows.map((row, place) => [...row, cells.get(place)]);
+    columns = columns.with(-1, [
+      `${columns.at(-1)[0]} of ${state.device?.name}`,
+      columns.at(-1)[1],
+    ]);
+  }
+  const [name, ...flags] = whole.split(" ");
   return [
     element("h3", {}, title),
-    holder,
+    table(`${section.title} ${title}`, columns, rows),
     leftOut > 0 &&
-      element(
-        "p",
-        { class: "muted" },
-        `${plural(leftOut, "more row")} left out, to keep this page small.`,
+      muted(
+        `${plural(leftOut, "more row")} left out, to keep this page small. `,
+        name && ["All of them: ", element("code", {}, command(name, ...flags))],
       ),
   ];
 }
 
+// Zooming changes nothing here, and these views can be large.
+let sectionsShown = [];
+
 function renderSections() {
+  const shown = [state.data, state.device, JSON.stringify([...tableChoices])];
+  if (shown.every((part, place) => part === sectionsShown[place]) && !selection.hasHeldBack) return;
+  sectionsShown = shown;
   const view = (section) =>
     element(
       "section",
       {},
       element("h2", {}, section.title),
-      section.picture && picture(section.picture),
       section.lines.map((line) => element("p", { class: "lines" }, line)),
-      section.tables.map((table) => sectionTable(section, table)),
+      section.picture && picture(section.picture),
+      section.tables.map((each) => sectionTable(section, each)),
     );
-  const { sections } = state.data;
-  refill(byId("leading-sections"), sections.filter((section) => section.leads).map(view));
-  refill(byId("sections"), sections.filter((section) => !section.leads).map(view));
+  const fits = ({ device }) => !device || !state.device || device === state.device.name;
+  refill(byId("sections"), (state.data?.sections ?? []).filter(fits).map(view));
 }

@@ -1,85 +1,154 @@
 // The data, and what the user has chosen. The choices outlast a live update of the data.
 
-const AXIS_HEIGHT = 420;
-
 const state = {
-  data: null,
+  page: null, // all that came from the file or the server
+  rank: null,
+  data: null, // the report on show
   device: null,
   deviceName: null,
-  times: null, // the zoom, as offsets from the start; null for everything
-  heights: null, // likewise, on the address axis
+  fetched: null, // tensors that the server gave for a zoom
+  times: null, // the zoom, as offsets from the start; null until the user has chosen one
+  bytes: null, // likewise, in the stacked picture
+  addresses: null, // and in the picture of addresses
+  picture: "stack",
+  axis: "busy",
+  colourBy: null,
   search: "",
+  filter: null, // {by, key}, or {finding} with a finding's key
+  moment: null, // a position on the time axis; null for the peak
   pinned: null,
+  groupBy: null,
   flameBy: null,
   flamePath: [],
   allFrames: false,
 };
 
-function unpack(data) {
-  const text = (index) => data.texts[index];
-  const userLines = new Map();
-  for (const [id, frames] of Object.entries(data.stacks)) {
-    data.stacks[id] = frames.map(([label, origin]) => ({
-      label: text(label),
-      user: origin === "u",
-      native: origin === "n",
-    }));
-    userLines.set(
-      id,
-      data.stacks[id]
-        .filter((frame) => frame.user)
-        .map((frame) => frame.label)
-        .join("\n"),
-    );
-  }
-  const searchable = (stack, ...words) => [...words, userLines.get(stack)].join("\n").toLowerCase();
-  for (const { flow, peak } of data.devices) {
-    flow.chunks = flow.chunks.map(([from, to, y, size, ...rest]) => {
-      const [name, scope, layout, category] = rest.slice(0, 4).map(text);
-      const [address, stack, live, view] = rest.slice(4);
-      const words = searchable(stack, name, scope, category);
-      return {
-        from,
-        to,
-        start: Number(from),
-        end: Number(to),
-        y,
-        size,
-        name,
-        scope,
-        layout,
-        category,
-        address,
-        stack,
-        live,
-        view,
-        words,
-      };
-    });
-    peak.groups = peak.groups.map((group) => {
-      const [name, scope, category, line] = group.slice(0, 4).map(text);
-      const [stack, bytes, count] = group.slice(4);
-      return {
-        name,
-        scope,
-        category,
-        line,
-        stack,
-        bytes,
-        count,
-        words: searchable(stack, name, scope, category, line),
-      };
-    });
-  }
-  return data;
+// What cannot be carried to another device, rank or run.
+const UNCHOSEN = {
+  fetched: null,
+  times: null,
+  bytes: null,
+  addresses: null,
+  colourBy: null,
+  filter: null,
+  moment: null,
+  pinned: null,
+  groupBy: null,
+  flameBy: null,
+  flamePath: [],
+};
+
+const STEPS_AT_A_GLANCE = 10;
+const NAMELESS = {
+  line: "(no stack)",
+  scope: "(no scope)",
+  category: "(no category)",
+  name: "(unnamed)",
+};
+
+function choose(change) {
+  Object.assign(state, change);
+  render();
 }
 
-const matchesSearch = (item) => item.words.includes(state.search);
-const wholeSpan = () => Math.max(state.data.span, 1);
-const timeWindow = () => state.times ?? [0, wholeSpan()];
-const heightWindow = () => state.heights ?? [0, AXIS_HEIGHT];
+function ownTensors() {
+  return (state.device.unpacked ??= new Tensors(state.device.tensors, state.data.span));
+}
+
+const tensorsFor = (from, to) => (state.fetched?.covers(from, to) ? state.fetched : ownTensors());
+const wholeRun = () => [0, state.data.span + 1];
+const timeWindow = () => state.times ?? openingWindow();
+
+/** A short run opens whole, and a long one at the step of its peak. */
+function openingWindow() {
+  const tensors = ownTensors();
+  const window = (reason) => tensors.windows.find((each) => each.reason === reason);
+  const isShort = tensors.covers(...wholeRun()) && state.device.steps.length <= STEPS_AT_A_GLANCE;
+  const first = window("chosen") ?? (!isShort && window("peak"));
+  return first && first.to > first.from ? [first.from, first.to] : wholeRun();
+}
+
+function peakPosition() {
+  const tensors = ownTensors();
+  return tensors.positions[tensors.peak] ?? state.device.peak.t;
+}
+
+/** The moment that the totals are about, and the tensors that know most of it. */
+function chosenMoment() {
+  const isPeak = state.moment === null;
+  const position = state.moment ?? peakPosition();
+  const tensors = isPeak ? ownTensors() : tensorsFor(position, position);
+  const index = isPeak ? tensors.peak : tensors.momentAt(position);
+  return { isPeak, position, tensors, index, isKnown: isPeak || tensors.covers(position) };
+}
 
 function moment(offset) {
   const { clock, lead } = state.data;
-  return clock === "point" ? `point ${Math.round(lead + offset)}` : formatTime(lead + offset);
+  return clock === "point" ? `point ${Math.floor(lead + offset)}` : formatTime(lead + offset);
+}
+
+/** Rows of [start, first step, last step]. A long run's rows hold several steps. */
+function stepMarks(tensors) {
+  const marks = new Map(state.device.steps.map((row) => [row[0], row]));
+  for (const [t, step] of tensors.steps) marks.set(t, [t, step, step]);
+  return [...marks.values()].sort((a, b) => a[0] - b[0]);
+}
+
+/** Such as "1.20 s, step 3, backward". */
+function placeWords(position) {
+  const tensors = tensorsFor(position, position);
+  const marks = tensors.covers(position) ? stepMarks(tensors) : state.device.steps;
+  const [, first, last] = marks.findLast(([t]) => t <= position) ?? [];
+  const step = first === last ? `step ${first}` : `one of steps ${first} to ${last}`;
+  const phase = tensors.phases.find(({ from, to }) => from <= position && position < to);
+  return present([moment(position), first !== undefined && step, phase?.name]).join(", ");
+}
+
+/** The timeline's lowest and highest level from one position to another. */
+function levelRange({ bucket, min, max }, from, to = from) {
+  const [first, last] = [from, to].map((t) =>
+    Math.min(Math.max(Math.floor(t / bucket), 0), max.length - 1),
+  );
+  return [Math.min(...min.slice(first, last + 1)), Math.max(...max.slice(first, last + 1))];
+}
+
+/** `*` stands for anything, and scopes may be left out between two slashes. */
+function searchTest(query) {
+  const pieces = query.toLowerCase().split(/\*|…|(?<=\/)/);
+  const fits = (text) => {
+    let from = 0;
+    return pieces.every((piece) => {
+      const found = text.indexOf(piece, from);
+      from = found + piece.length;
+      return found >= 0;
+    });
+  };
+  return (kind) => kind.words.some(fits);
+}
+
+const chosenFinding = () => state.device.findings.find(({ key }) => key === state.filter?.finding);
+
+function findingPosition({ t, kind }) {
+  const { windows, positions, times } = ownTensors();
+  const failure = windows.find(({ reason, anchor }) => reason === "failure" && times[anchor] === t);
+  if (kind === "oom" && failure) return positions[failure.anchor];
+  if (kind !== "oom" && kind !== "leak" && t === state.device.peak.t) return peakPosition();
+  const last = countUpTo(times, t ?? state.data.span) - 1;
+  return Math.max(positions[last] ?? 0, t ?? state.data.span);
+}
+
+/** Tells the tensors that the search and the filter pick out; null if there is neither. */
+function markTest(tensors) {
+  const [finding, { by, key }] = [chosenFinding(), state.filter ?? {}];
+  const named = finding && tensors.named[state.device.findings.indexOf(finding)];
+  const tests = present([
+    state.search && searchTest(state.search),
+    by && ((kind) => (by === "branch" ? branchKey(kind) : kind[by]) === key),
+    named && ((kind) => named.has(kind.number)),
+  ]);
+  if (!tests.length) return null;
+  const verdicts = tensors.kinds.map((kind) => tests.every((test) => test(kind)));
+  const at = named && findingPosition(finding);
+  return ({ kind, start = at, end = Infinity }) =>
+    verdicts[kind.number] && (!named || (start <= at && at < end));
 }

@@ -1,0 +1,43 @@
+"""Which tensors a finding is about."""
+
+import re
+from functools import lru_cache
+
+from streamprof.ledger.scopes import fold_counters
+from streamprof.snapshot.detail import Life
+from streamprof.snapshot.findings import Finding, Site
+
+folded_scope = lru_cache(maxsize=4096)(fold_counters)
+
+
+@lru_cache(maxsize=4096)
+def _family(scope: str) -> str:
+    return re.sub(r"\d+", "*", scope) + "/" * bool(scope)
+
+
+class Blame:
+    """A finding without sites is about all that is live at its time, and blames none."""
+
+    def __init__(self, finding: Finding) -> None:
+        sites = finding.sites
+        if not sites and finding.kind != "oom" and (finding.scope or finding.line):
+            sites = [Site(finding.scope or "", finding.line or "")]  # as the first release saved it
+        self._sites = {(site.scope, site.line) for site in sites}
+        # One site may stand for many, by what their scopes and lines have in common.
+        is_pooled = finding.growth is not None and finding.growth.sites > len(sites)
+        self._pooled = [(_family(site.scope), site.line) for site in sites] if is_pooled else []
+        self._t = finding.t
+
+    def __bool__(self) -> bool:
+        return bool(self._sites)
+
+    def covers_site(self, life: Life) -> bool:
+        return (folded_scope(life.scope), life.line) in self._sites or any(
+            line in ("", life.line) and _family(life.scope).startswith(family)
+            for family, line in self._pooled
+        )
+
+    def covers(self, life: Life) -> bool:
+        t = self._t
+        is_live = t is None or (life.born[0] <= t and (life.freed is None or life.freed[0] >= t))
+        return is_live and self.covers_site(life)

@@ -1,0 +1,84 @@
+"""What to do about one device: its findings, and the options that lower its peak."""
+
+from collections.abc import Sequence
+
+from streamprof.base.text import printable, shorten
+from streamprof.base.units import format_size
+from streamprof.render.report.limits import Data, Limits
+from streamprof.render.text.summary import place
+from streamprof.snapshot import Device, Snapshot
+from streamprof.snapshot.findings import FIGURE_LABELS, Finding
+from streamprof.snapshot.options import Option
+
+_SHRINK = "A smaller batch or sequence, lower precision or recomputation shrinks them."
+_SHARD = "Lower precision, or sharding them over devices, shrinks them."
+# For a peak that has no options, by the category that holds most of it.
+_LEVERS = {
+    "activation": _SHRINK,
+    "temporary": _SHRINK,
+    "parameter": _SHARD,
+    "gradient": _SHARD,
+    "optimizer": _SHARD,
+    "output": "Donate the inputs that they replace, so that both share one buffer.",
+    "kv_cache": "A shorter context or fewer sequences at once shrink them.",
+    "preexisting": "Record from before the model is built, to see what they are.",
+}
+
+
+def advice_data(snapshot: Snapshot, name: str, findings: Sequence[Finding], limits: Limits) -> Data:
+    device = snapshot.devices[name]
+    options = device.options or next((each.options for each in findings if each.options), [])
+    shown = findings[: limits.rows]
+    return {
+        "findings": [_finding(snapshot, finding, limits) for finding in shown],
+        "findingCount": len(findings),
+        "options": [_option(option) for option in options[: limits.rows]],
+        "lever": "" if options or device.ooms else _lever(device),
+        "forecast": _forecast(findings),
+    }
+
+
+def _finding(snapshot: Snapshot, finding: Finding, limits: Limits) -> Data:
+    def words(text: str) -> str:
+        return printable(shorten(text, 4 * limits.text))
+
+    failure = None
+    if finding.kind == "oom" and finding.failure is not None:
+        request = snapshot.devices[finding.device].ooms[finding.failure]
+        failure = words(place(snapshot, request.t, request.step, request.scope, 100))
+    return {
+        "kind": printable(finding.kind),
+        "key": words(f"{finding.kind} {finding.verdict} {finding.scope} {finding.line}"),
+        "title": words(finding.title),
+        "evidence": list(map(words, finding.evidence[: limits.rows])),
+        "advice": words(finding.advice),
+        "bytes": finding.bytes,
+        "t": None if finding.t is None else finding.t - snapshot.start,
+        "line": words(finding.line or ""),
+        "failure": failure,
+        "figures": [(FIGURE_LABELS.get(key, words(key)), n) for key, n in finding.figures.items()],
+    }
+
+
+def _option(option: Option) -> Data:
+    return {
+        "what": printable(option.what or option.change),
+        "peakAfter": option.peak_after,
+        "method": option.method,
+        "code": list(map(printable, option.code)),
+    }
+
+
+def _forecast(findings: Sequence[Finding]) -> Data | None:
+    leaks = [finding for finding in findings if finding.kind == "leak"]
+    left = [leak.steps_to_oom for leak in leaks if leak.steps_to_oom is not None]
+    return {"steps": min(left), "inferred": leaks[0].steps_inferred} if left else None
+
+
+def _lever(device: Device) -> str:
+    category, size = next(iter(device.peak.by_category.items()), ("", 0))
+    if category in _LEVERS:
+        tensors = {"preexisting": "Tensors older than the recording"}.get(category)
+        tensors = tensors or f"{category.replace('_', ' ').capitalize()} tensors"
+        return f"{tensors} hold the most, {format_size(size)}. {_LEVERS[category]}"
+    return f"Start with the tensors of its largest holder. {_SHRINK}"

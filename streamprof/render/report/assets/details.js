@@ -1,0 +1,86 @@
+// What the page says of one tensor, in a tooltip or pinned.
+
+/** The user's own frames come first, innermost on top. All the others are a click away. */
+function stackDetails(kind, brief) {
+  const all = kind.frames.reverse();
+  const telling = [all.filter((frame) => frame.user), all.filter((frame) => !frame.native), all];
+  const first = (telling.find((frames) => frames.length) ?? []).slice(0, brief ? 4 : 12);
+  const lines = (frames, label) =>
+    element(
+      "div",
+      { class: "frames" },
+      frames.map((frame) =>
+        element("p", { class: !frame.user && "muted", title: frame.label }, label(frame.label)),
+      ),
+    );
+  return (
+    all.length > 0 && [
+      lines(first, (label) => cut(briefLine(label), 160)),
+      !brief &&
+        disclosure("frames", false, `All ${plural(all.length, "frame")}`, lines(all, String)),
+    ]
+  );
+}
+
+function tensorDetails(tensor, tensors, brief) {
+  const { kind, size, t, address } = tensor;
+  const { clock, span, start } = state.data;
+  const end = tensors.times[tensor.freed];
+  const exact = (offset) => (BigInt(start) + BigInt(offset)).toString();
+  const lifetime = `${formatTime((end ?? span) - t, clock)}, from ${moment(t)}`;
+  const isGroup = kind.count > 1;
+  return [
+    element("h3", {}, isGroup && `${plural(kind.count, "tensor")}: `, kind.name || NAMELESS.name),
+    facts([
+      ["line", brief ? cut(briefLine(kind.line), 160) : kind.line],
+      ["size", exactSize(size) + (kind.role === VIEW ? ", a view" : "")],
+      ["shape", kind.layout],
+      ["category", kind.category && keyLabel("category", kind.category)],
+      [
+        isGroup ? "all live for" : "lifetime",
+        end === undefined ? `${lifetime}, still live` : lifetime,
+      ],
+      [
+        "t",
+        !brief && !isGroup && Number.isSafeInteger(span) && `${exact(t)} to ${exact(end ?? span)}`,
+      ],
+      ["address", address && address[0] !== "+" && `0x${address}`],
+      ["scope", brief ? cut(kind.scope, 200) : kind.scope],
+      ["stack", stackDetails(kind, brief)],
+    ]),
+  ];
+}
+
+function pin(tensor, side = "right") {
+  byId("pinned").dataset.side = side;
+  choose({ pinned: tensor ?? null });
+}
+
+function unpin() {
+  if (byId("pinned").contains(document.activeElement)) byId("plot").focus({ preventScroll: true });
+  pin(null);
+}
+
+/** The pinned tensor is looked up anew in each update, and is never taken for another. */
+function renderPinned() {
+  const { pinned, device } = state;
+  byId("pinned").hidden = !pinned || !device;
+  if (byId("pinned").hidden) return;
+  const tensors = [state.fetched, ownTensors()].find((each) => each?.twinOf(pinned));
+  const { kind, size, t } = pinned;
+  const gone = () => [
+    element("h3", {}, kind.name || NAMELESS.name),
+    facts([
+      ["line", kind.line],
+      ["size", exactSize(size)],
+      ["born", moment(t)],
+    ]),
+    paragraph(
+      "It has since been freed or folded into a group, and has left the steps that the page holds in detail.",
+    ),
+  ];
+  refill(
+    byId("pinned-tensor"),
+    tensors ? tensorDetails(tensors.twinOf(pinned), tensors, false) : gone(),
+  );
+}

@@ -1,0 +1,163 @@
+// What to do: the findings of the device on show, and the options that lower its peak.
+
+const OPTIONS_AT_FIRST = 4;
+
+function showFinding(finding) {
+  const position = findingPosition(finding);
+  const hasSites = ownTensors().named[state.device.findings.indexOf(finding)];
+  Object.assign(state, {
+    filter: { finding: finding.key },
+    search: "",
+    groupBy: hasSites ? "tensor" : null,
+  });
+  byId("search").value = "";
+  goToMoment(
+    position === peakPosition() ? null : position,
+    finding.kind === "leak" ? wholeRun() : null,
+  );
+}
+
+function failureTable({ figures, failure, line }) {
+  const row = ([label, bytes]) =>
+    element(
+      "tr",
+      {},
+      element("td", {}, label),
+      element("td", { class: "number", title: `${formatCount(bytes)} bytes` }, formatSize(bytes)),
+    );
+  const half = Math.ceil(figures.length / 2);
+  const column = (rows) =>
+    element("table", { class: "brief" }, element("tbody", {}, rows.map(row)));
+  return [
+    muted(`Failed ${failure}`, line && `, at ${briefLine(line)}`),
+    element(
+      "div",
+      { class: "failure" },
+      column(figures.slice(0, half)),
+      column(figures.slice(half)),
+    ),
+  ];
+}
+
+function findingCard(finding) {
+  const { key, title, evidence, advice, bytes, failure } = finding;
+  const words = evidence.map((line) => muted(line));
+  return element(
+    "div",
+    { class: `finding${state.filter?.finding === key ? " chosen" : ""}` },
+    element(
+      "h3",
+      {},
+      link(`finding ${key}`, () => showFinding(finding), title, "Show its tensors and its moment"),
+    ),
+    failure && failureTable(finding),
+    paragraph(element("b", {}, "Try: "), advice),
+    disclosure(
+      `evidence ${key}`,
+      false,
+      `${failure ? "More evidence" : "Evidence"}; ${formatSize(bytes)} at stake`,
+      words,
+    ),
+  );
+}
+
+/** Each peak as a bar, against the capacity. */
+function optionBars({ options, peak, capacity }) {
+  const whole = Math.max(peak.bytes, capacity ?? 0, ...options.map(({ peakAfter }) => peakAfter));
+  const row = ({ what, peakAfter, method, code = [] }) => {
+    const verdict = capacity && (peakAfter <= capacity ? "fits" : "over");
+    const line = capacity && element("b", { style: `left:${(100 * capacity) / whole}%` });
+    const bar = element("i", { class: verdict, style: `width:${(100 * peakAfter) / whole}%` });
+    return element(
+      "tr",
+      {},
+      element(
+        "td",
+        {},
+        code.length
+          ? disclosure(
+              `option ${what}`,
+              false,
+              what,
+              code.map((each) => element("code", {}, each)),
+            )
+          : what,
+      ),
+      element("td", { class: "track" }, element("div", {}, bar, line)),
+      element(
+        "td",
+        { class: "number", title: `${formatCount(peakAfter)} bytes, ${method ?? "measured"}` },
+        `${method === "estimate" ? "≈ " : ""}${formatSize(peakAfter)}`,
+      ),
+      element("td", { class: `number ${verdict || ""}` }, verdict),
+    );
+  };
+  const bars = (rows) =>
+    element("table", { class: "brief options" }, element("tbody", {}, rows.map(row)));
+  const rest = options.slice(OPTIONS_AT_FIRST);
+  return [
+    element(
+      "h3",
+      {},
+      "Ways to lower the peak",
+      capacity && `, against the capacity of ${formatSize(capacity)}`,
+    ),
+    bars([{ what: "as it is", peakAfter: peak.bytes }, ...options.slice(0, OPTIONS_AT_FIRST)]),
+    rest.length > 0 && disclosure("options", false, plural(rest.length, "more way"), bars(rest)),
+  ];
+}
+
+function findingsElsewhere() {
+  const others = state.data.devices.filter(
+    (device) => device !== state.device && device.findingCount,
+  );
+  const one = ({ name }, place) => [
+    place > 0 && ", ",
+    link(`other ${name}`, () => showDevice(name), name),
+  ];
+  return (
+    others.length > 0 &&
+    muted(
+      "Other devices with findings: ",
+      others.slice(0, 16).map(one),
+      others.length > 16 && " and more",
+    )
+  );
+}
+
+function renderAdvice() {
+  const { data, device } = state;
+  const { findings, findingCount, options, lever } = device;
+  const checked = data.checked.length > 0 && ` Checked: ${data.checked.join(", ")}.`;
+  refill(
+    byId("findings"),
+    findings.length
+      ? findings.slice(0, 2).map(findingCard)
+      : paragraph(`No findings on ${device.name}.`, checked),
+    findings.length > 2 &&
+      disclosure(
+        "findings",
+        false,
+        plural(findingCount - 2, "more finding"),
+        findings.slice(2).map(findingCard),
+        findingCount > findings.length && muted(`${command("diagnose")} prints them all.`),
+      ),
+  );
+  refill(
+    byId("options"),
+    options.length
+      ? optionBars(device)
+      : lever && paragraph(element("b", {}, "To lower the peak: "), lever),
+  );
+  refill(
+    byId("checks"),
+    findingsElsewhere(),
+    data.unchecked.length > 0 &&
+      disclosure(
+        "unchecked",
+        false,
+        `${plural(data.unchecked.length, "check")} lacked data`,
+        data.unchecked.map((line) => paragraph(line)),
+      ),
+  );
+}

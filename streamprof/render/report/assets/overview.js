@@ -1,0 +1,132 @@
+// The whole run in a strip: live bytes by category, the capacity, and where the zoom is.
+
+const FORECAST_SHARE = 0.24; // of the width
+const CAPACITY_IN_SCALE = 4; // times the highest level; a higher one is drawn at the top edge
+
+/** Colour, label and upper edge, from the back to the front. */
+function timelineLayers({ min, max, parts }) {
+  if (!parts.length)
+    return [
+      ["--range", max],
+      ["--series-0", min],
+    ];
+  let edge = max.map(() => 0);
+  const rank = ([name]) => [OLDER, "parameter", "optimizer", "gradient"].reverse().indexOf(name);
+  const layers = parts
+    .toSorted((a, b) => rank(b) - rank(a))
+    .map(([name, levels]) => [
+      categoryColour(name),
+      (edge = edge.map((below, bucket) => below + levels[bucket])),
+    ]);
+  return layers.reverse();
+}
+
+function forecastWords() {
+  const { forecast, steps, capacity } = state.device;
+  if (!forecast || !capacity) return "";
+  if (!forecast.steps) return "full at the next step";
+  const [first, last] = [steps.at(-Math.min(steps.length, 20)), steps.at(-1)];
+  const each =
+    steps.length > 1 && !forecast.inferred && (last[0] - first[0]) / (last[1] - first[1]);
+  const time =
+    each > 0 && state.data.clock === "ns" ? `, about ${formatTime(each * forecast.steps)}` : "";
+  return `full in ${plural(forecast.steps, "step")}${time}`;
+}
+
+class Overview extends Plot {
+  constructor(left) {
+    const right = forecastWords() ? byId("overview-plot").clientWidth * FORECAST_SHARE : 1;
+    super(
+      "overview-plot",
+      { top: 2, below: 24, left, right },
+      wholeRun(),
+      state.axis === "clock" ? "clock" : "busy",
+    );
+    const { timeline, reserved, capacity } = state.device;
+    const highest = Math.max(...timeline.max, ...(reserved?.timeline?.max ?? []), 1);
+    this.hasCapacity = capacity > 0 && capacity < CAPACITY_IN_SCALE * highest;
+    [this.low, this.high] = [
+      0,
+      Math.max(highest, this.hasCapacity ? capacity : 0) * (capacity ? 1.3 : 1.1),
+    ];
+  }
+
+  drawCapacity() {
+    const { capacity, timeline } = state.device;
+    const [edge, y] = [this.canvas.clientWidth - 2, this.hasCapacity ? this.y(capacity) : this.top];
+    this.line("--alert", this.left, y, edge, y, [6, 3]);
+    const words = `capacity ${formatSize(capacity)}${this.hasCapacity ? "" : ", above this scale"}`;
+    this.text("--alert", words, this.left + 4, this.hasCapacity ? y - 4 : y + 12, "left", true);
+    if (!forecastWords()) return;
+    const level = Math.max(...timeline.max.slice(Math.floor(timeline.max.length * 0.8)));
+    this.line("--alert", this.right, this.y(level), edge, y, [2, 2]);
+    const lines = isNarrow() ? forecastWords().split(", ") : [forecastWords()];
+    lines.forEach((line, place) =>
+      this.text(
+        "--alert",
+        line,
+        edge,
+        this.bottom + 12 * (place - lines.length + 1) - 3,
+        "right",
+        true,
+      ),
+    );
+  }
+
+  draw() {
+    const { timeline, capacity } = state.device;
+    const [from, to] = timeWindow().map((position) => this.x(position));
+    this.drawSizes(3);
+    this.drawTimes();
+    this.clipped(() => {
+      for (const [colour, edge] of timelineLayers(timeline)) {
+        const path = this.stairs(timeline, [...edge, 0]);
+        path.lineTo(this.left, this.bottom);
+        this.pen.fillStyle = this.colour(colour);
+        this.pen.fill(path);
+      }
+      this.drawReserved();
+      this.fill("--card", this.left, this.top, from - this.left, this.bottom, 0.4);
+      this.fill("--card", to, this.top, this.right - to, this.bottom, 0.4);
+      for (const { t } of state.device.ooms)
+        this.line("--alert", this.x(t), this.top, this.x(t), this.bottom);
+    });
+    this.drawFolds();
+    if (!ownTensors().covers(...wholeRun()))
+      for (const window of ownTensors().covered)
+        this.fill(
+          "--ink",
+          this.x(window.from) - 1,
+          this.bottom + 1,
+          this.x(window.to) - this.x(window.from) + 2,
+          3,
+        );
+    this.fill("--alert", this.x(peakPosition()) - 2.5, this.y(state.device.peak.bytes) - 2.5, 5, 5);
+    if (to - from < this.right - this.left - 1) {
+      this.pen.strokeStyle = this.colour("--ink");
+      this.pen.strokeRect(
+        Math.round(from) - 0.5,
+        this.top + 0.5,
+        Math.round(to - from) + 1,
+        this.bottom - this.top - 1,
+      );
+    }
+    if (capacity) this.drawCapacity();
+    return this;
+  }
+
+  details(x) {
+    const { timeline } = state.device;
+    const [from, to] = [this.axis.position(x), this.axis.position(x + 1)];
+    const [low, high] = levelRange(timeline, from, to);
+    const bucket = timeline.max.indexOf(high, Math.floor(from / timeline.bucket));
+    const parts = timeline.parts
+      .filter(([, levels]) => levels[bucket])
+      .map(([name, levels]) => [keyLabel("category", name), formatSize(levels[bucket])]);
+    return [
+      this.placeDetails(x),
+      facts([["live", formatLevel(low, high)], this.reservedDetails(x)]),
+      parts.length > 0 && [low < high && muted("At its highest:"), facts(parts)],
+    ];
+  }
+}

@@ -1,0 +1,173 @@
+// The tensors stacked by age, so that the height is live memory.
+
+/** A colour as a pixel, mixed with a share of another. */
+function pixel(hex, otherHex, share) {
+  const channel = (colour, place) => parseInt(colour.slice(1 + 2 * place, 3 + 2 * place), 16);
+  const mixed = [0, 1, 2].map(
+    (place) => channel(hex, place) * (1 - share) + channel(otherHex, place) * share,
+  );
+  return new Uint32Array(Uint8ClampedArray.of(...mixed, 255).buffer)[0];
+}
+
+class StackPlot extends ZoomedPlot {
+  constructor(left) {
+    super(left);
+    const { reserved, capacity } = state.device;
+    const live = Math.max(...this.columns.map(({ high }) => high), 1);
+    const held = reserved?.timeline
+      ? levelRange(reserved.timeline, this.axis.from, this.axis.to)[1]
+      : 0;
+    const highest = Math.max(live, ...[held, capacity].filter((level) => level < 1.6 * live));
+    [this.low, this.high] = state.bytes ?? [0, highest * 1.1];
+  }
+
+  /** Three shades tell large neighbours apart; the others are for the edge and for dimming. */
+  shades(kind) {
+    const name = this.palette.colourOf(kind);
+    this.shadeTable ??= new Map();
+    if (!this.shadeTable.has(name))
+      this.shadeTable.set(
+        name,
+        [0, 0.12, 0.24, 0.6, 0.85].map((share) =>
+          pixel(this.colour(name), this.colour("--panel"), share),
+        ),
+      );
+    return this.shadeTable.get(name);
+  }
+
+  /** The tensors that some column shows, each with its pixels. */
+  strips() {
+    const [first, last] = [this.columns[0].index, this.columns.at(-1).index];
+    const shadesOf = new Map();
+    return this.tensors.counted
+      .filter(({ born, freed }) => born <= last && freed > first)
+      .map((tensor) => {
+        const { kind, size, born, freed } = tensor;
+        const shades = shadesOf.get(kind) ?? shadesOf.set(kind, this.shades(kind)).get(kind);
+        const isPicked = this.isMarked?.(tensor) ?? false;
+        const isDimmed = this.isMarked && !isPicked;
+        const [fill, edge] = isDimmed
+          ? [shades[4], shades[4]]
+          : [shades[size * 400 > this.high - this.low ? born % 3 : 1], shades[3]];
+        return {
+          tensor,
+          size,
+          born,
+          freed,
+          fill,
+          edge,
+          isPicked,
+          isDimmed,
+          base: -1,
+          since: 0,
+          label: null,
+        };
+      });
+  }
+
+  /** Paints the columns into an image, and notes where each large tensor stands still for longest. */
+  paint(image, strips) {
+    const { width, height } = image;
+    const pixels = new Uint32Array(image.data.buffer);
+    const scale = height / (this.high - this.low);
+    const row = (bytes) => Math.round((bytes - this.low) * scale);
+    const run = (column, from, to, colour) => {
+      for (let y = Math.max(from, 0); y < to && y < height; y++)
+        pixels[(height - 1 - y) * width + column] = colour;
+    };
+    const [unknown, ink] = ["--unknown", "--ink"].map((name) =>
+      pixel(this.colour(name), "#000000", 0),
+    );
+    const least = Math.round(MARK_PIXELS * devicePixelRatio);
+    const live = [];
+    let next = 0;
+    this.columns.forEach(({ index, high }, column) => {
+      for (; next < strips.length && strips[next].born <= index; next++) live.push(strips[next]);
+      const picked = [];
+      let [base, bottom, kept] = [0, row(0), 0];
+      for (const strip of live) {
+        if (strip.freed <= index) continue;
+        live[kept++] = strip;
+        const top = row(Math.min((base += strip.size), high));
+        if (top > bottom) run(column, bottom, top, strip.fill);
+        if (top - bottom > 2 * least) run(column, top - 1, top, strip.edge);
+        if (top - bottom >= LABEL.height * devicePixelRatio)
+          this.noteRoom(strip, column, Math.max(bottom, 0), Math.min(top, height));
+        if (strip.isPicked && top - bottom < least) picked.push([top, strip.fill]);
+        if (strip.tensor === this.pinned)
+          picked.push([top, ink], [Math.min(bottom + least, top), ink]);
+        bottom = top;
+      }
+      live.length = kept;
+      run(column, bottom, row(high), unknown);
+      for (const [top, colour] of picked)
+        run(column, Math.max(top, least) - least, Math.max(top, least), colour);
+    });
+  }
+
+  noteRoom(strip, column, bottom, top) {
+    if (Math.abs(strip.base - bottom) > 1) Object.assign(strip, { base: bottom, since: column });
+    const width = column - strip.since;
+    if (
+      width >= LABEL.width &&
+      top - bottom >= LABEL.height * devicePixelRatio &&
+      width > (strip.label?.width ?? 0)
+    )
+      strip.label = {
+        x: this.left + strip.since,
+        y: this.bottom - (top + bottom) / 2 / devicePixelRatio,
+        width,
+      };
+  }
+
+  drawTensors() {
+    this.drawSizes(7);
+    const height = this.bottom - this.top;
+    const image = new ImageData(this.columns.length, Math.round(height * devicePixelRatio));
+    const strips = this.strips();
+    this.paint(image, strips);
+    const sheet = new OffscreenCanvas(image.width, image.height);
+    sheet.getContext("2d").putImageData(image, 0, 0);
+    this.pen.imageSmoothingEnabled = false;
+    this.pen.drawImage(sheet, this.left, this.top, image.width, height);
+    this.clipped(() => {
+      for (const { tensor, label, isDimmed } of strips)
+        if (label && !isDimmed) this.drawLabel(tensor, label.x, label.y, label.width);
+      this.drawReserved();
+      const { capacity } = state.device;
+      if (!capacity || capacity > this.high) return;
+      this.line("--alert", this.left, this.y(capacity), this.right, this.y(capacity), [6, 3]);
+      this.text(
+        "--alert",
+        `capacity ${formatSize(capacity)}`,
+        this.left + 4,
+        this.y(capacity) - 4,
+        "left",
+        true,
+      );
+    });
+  }
+
+  tensorAt(x, y) {
+    const [bytes, slack] = [this.height(y), this.height(0) - this.height(MARK_PIXELS)];
+    let [top, found, picked] = [0, null, null];
+    for (const tensor of this.tensors.liveAt(this.columnAt(x).index)) {
+      top += tensor.size;
+      if (top - tensor.size <= bytes && bytes < top) found = tensor;
+      if (Math.abs(top - bytes) <= slack && this.isMarked?.(tensor)) picked = tensor;
+    }
+    return picked ?? found;
+  }
+
+  zoomedTo(low, high) {
+    return { bytes: [Math.max(low, 0), Math.max(high, low + 16)] };
+  }
+
+  legend() {
+    return [
+      this.columns.some(({ isKnown }) => !isKnown) &&
+        legendEntry(["--unknown", "not in detail, at its highest"]),
+      state.device.reserved?.timeline && legendEntry(["--reserved", "reserved"]),
+    ];
+  }
+}

@@ -1,0 +1,164 @@
+// The tensors that the page knows, and the windows in which it knows every one.
+//
+// Each birth and free is a moment. Moments of one tick are spread evenly over it, which gives each
+// a position of its own on the time axis.
+
+const OTHER = "(other)";
+const [COUNTED, VIEW] = [0, 1];
+
+/** How many of the sorted items are at most `value`. */
+function countUpTo(items, value, key = (item) => item) {
+  let [low, high] = [0, items.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (key(items[middle]) <= value) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+function runningTotals(differences) {
+  let total = 0;
+  return differences.map((difference) => (total += difference));
+}
+
+function spreadTies(times) {
+  const positions = new Float64Array(times.length);
+  for (let first = 0, end = 0; first < times.length; first = end) {
+    while (end < times.length && times[end] === times[first]) end++;
+    for (let tie = first; tie < end; tie++)
+      positions[tie] = times[first] + (tie - first) / (end - first);
+  }
+  return positions;
+}
+
+/** What tensors that are alike share. With a `count` above 1, it is a group of them. */
+class Kind {
+  constructor(pack, number) {
+    const [name, category, line, layout, ...rest] = pack.kinds[number];
+    [this.name, this.category, this.line, this.layout] = [name, category, line, layout].map(
+      (text) => pack.texts[text],
+    );
+    [this.scopeNode, this.branchNode, this.stackNode, this.size, this.count, this.role] = rest;
+    Object.assign(this, { pack, number });
+  }
+
+  path(node) {
+    const labels = [];
+    for (; node; node = this.pack.nodes[node][0])
+      labels.push(this.pack.texts[this.pack.nodes[node][1]]);
+    return labels.reverse();
+  }
+
+  get scope() {
+    return (this.joinedScope ??= this.path(this.scopeNode).join("/"));
+  }
+
+  /** Its scopes, with repeated layers as one. */
+  get branch() {
+    return this.path(this.branchNode);
+  }
+
+  /** Outermost first. */
+  get frames() {
+    const frame = (text) => ({
+      label: text.slice(1),
+      user: text[0] === "u",
+      library: text[0] === "l",
+      native: text[0] === "n",
+    });
+    return this.path(this.stackNode).map(frame);
+  }
+
+  get words() {
+    this.searched ??= [this.name, this.scope, this.category, this.line]
+      .concat(this.frames.filter((frame) => frame.user).map((frame) => frame.label))
+      .map((text) => text.toLowerCase());
+    return this.searched;
+  }
+}
+
+class Tensors {
+  constructor(pack, span) {
+    this.times = runningTotals(pack.times);
+    this.positions = spreadTies(this.times);
+    this.kinds = pack.kinds.map((_, number) => new Kind(pack, number));
+    const ids = runningTotals(pack.id);
+    this.all = runningTotals(pack.born).map((born, row) => {
+      const freed = pack.lasts[row] ? born + pack.lasts[row] : Infinity;
+      const kind = this.kinds[pack.kind[row]];
+      const [start, end] = [this.positions[born], this.positions[freed] ?? span + 1];
+      const address = pack.addresses[pack.address[row]];
+      return {
+        id: ids[row],
+        t: this.times[born],
+        born,
+        freed,
+        start,
+        end,
+        kind,
+        size: kind.size,
+        address,
+      };
+    });
+    this.counted = this.all.filter((tensor) => tensor.kind.role === COUNTED);
+    const changes = new Array(this.times.length).fill(0);
+    for (const { born, freed, size } of this.counted) {
+      changes[born] += size;
+      if (freed !== Infinity) changes[freed] -= size;
+    }
+    this.levels = runningTotals(changes);
+    this.windows = pack.windows.map((window) => {
+      const reachesEnd = window.last === this.times.length - 1 && this.times.at(-1) >= span;
+      const to = reachesEnd ? span + 1 : this.positions[window.last];
+      return { ...window, from: this.positions[window.first], to };
+    });
+    this.covered = this.mergedWindows();
+    this.peak = pack.peak;
+    this.peakGroups = pack.peakGroups.map((kind) => ({
+      kind: this.kinds[kind],
+      size: this.kinds[kind].size,
+    }));
+    this.named = pack.named.map((kinds) => kinds && new Set(kinds));
+    this.steps = pack.steps;
+    this.phases = pack.phases.map(([from, to, name]) => ({ from, to, name: pack.texts[name] }));
+  }
+
+  mergedWindows() {
+    const merged = [];
+    for (const { first, last, from, to } of this.windows.toSorted((a, b) => a.first - b.first)) {
+      const before = merged.at(-1);
+      if (!before || first > before.last) merged.push({ first, last, from, to });
+      else if (last > before.last) Object.assign(before, { last, to });
+    }
+    return merged;
+  }
+
+  /** Whether every tensor is known from one position to another. */
+  covers(from, to = from) {
+    return this.covered.some((window) => window.from <= from && to <= window.to);
+  }
+
+  /** The latest moment by then; -1 before the first. */
+  momentAt(position) {
+    return countUpTo(this.positions, position) - 1;
+  }
+
+  liveAt(moment) {
+    return this.counted.filter(({ born, freed }) => born <= moment && moment < freed);
+  }
+
+  /** The same tensor in other data. */
+  twinOf({ id, t, size, kind }) {
+    return this.all.find(
+      (tensor) =>
+        tensor.id === id &&
+        tensor.t === t &&
+        tensor.size === size &&
+        tensor.kind.count === kind.count,
+    );
+  }
+}
+
+const tensorCount = (tensors) => tensors.reduce((sum, { kind }) => sum + kind.count, 0);
+const totalSize = (tensors) => tensors.reduce((sum, { size }) => sum + size, 0);

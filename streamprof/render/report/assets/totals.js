@@ -1,0 +1,146 @@
+// What is live at the peak or at the moment clicked: in groups, one by one, and as a flame graph.
+
+const GROUPINGS = [
+  ["line", "Line"],
+  ["scope", "Scope"],
+  ["category", "Category"],
+  ["name", "Name"],
+  ["tensor", "Tensors"],
+];
+const AMOUNT_COLUMNS = [
+  ["size", "bytes"],
+  ["share", "share"],
+];
+
+const groupBy = () => state.groupBy ?? tellingWay(["line", "scope", "name"]);
+
+function groupTable(by, rows, whole) {
+  const cell = (key) => ({
+    value: key,
+    content: () =>
+      key === null
+        ? "(the rest)"
+        : link(
+            `group ${key}`,
+            () => choose({ filter: { by, key }, groupBy: "tensor" }),
+            keyLabel(by, key),
+            key,
+          ),
+  });
+  const columns = [
+    ...AMOUNT_COLUMNS,
+    ["tensors", "count"],
+    [by === "line" ? "source line" : by, "text"],
+  ];
+  return table(
+    "groups",
+    columns,
+    rows.map(({ key, bytes, count }) => [bytes, bytes / whole, count, cell(key)]),
+  );
+}
+
+function tensorTable(tensors, whole) {
+  const columns = [...AMOUNT_COLUMNS, ["name", "text"], ["shape", "text"], ["category", "text"]];
+  columns.push(["source line", "line"], ["scope", "text"]);
+  const row = (tensor) => {
+    const { kind, size, id, t } = tensor;
+    const label =
+      (kind.name || NAMELESS.name) + (kind.count > 1 ? ` × ${formatCount(kind.count)}` : "");
+    const content = () =>
+      t === undefined ? label : link(`tensor ${id} ${t}`, () => pin(tensor), label);
+    return [
+      size,
+      size / whole,
+      { value: kind.name, content },
+      kind.layout,
+      kind.category,
+      kind.line,
+      kind.scope,
+    ];
+  };
+  return table("tensors", columns, tensors.toSorted((a, b) => b.size - a.size).map(row));
+}
+
+/** The snapshot's own totals, which no folding has touched. */
+function exactRows(by) {
+  const { peak } = state.device;
+  const rows = peak.by[by].map(([key, bytes]) => ({ key, bytes, count: null }));
+  const rest = peak.bytes - rows.reduce((sum, { bytes }) => sum + bytes, 0);
+  return rest > 0 ? [...rows, { key: null, bytes: rest, count: null }] : rows;
+}
+
+function totalWords({ position, isKnown }, live, shown) {
+  const amount = (tensors) =>
+    `${exactSize(totalSize(tensors))} in ${plural(tensorCount(tensors), "tensor")}`;
+  const picked = shown !== live && `${amount(shown)} picked out, of `;
+  if (isKnown) return [picked, `${amount(live)}.`];
+  const level = formatLevel(...levelRange(state.device.timeline, position));
+  return [
+    picked,
+    `${amount(live)} that the page knows. That is not all: the live bytes here are ${level}.`,
+  ];
+}
+
+/** The command that gives the same rows. None does where later events share the tick. */
+function totalsCommand({ isPeak, position, tensors, index }, by) {
+  const t = Math.floor(position);
+  if (!isPeak && (tensors.times[index + 1] === t || state.data.input === "FILE")) return null;
+  return command(
+    "tensors",
+    !isPeak && `--at ${typedTime(t)}`,
+    by !== "tensor" && `--by ${by}`,
+    deviceFlag(),
+  );
+}
+
+function renderTotals() {
+  byId("totals").hidden = !state.device;
+  if (!state.device) return;
+  const chosen = chosenMoment();
+  const by = groupBy();
+  const live = chosen.isPeak ? peakTensors() : chosen.tensors.liveAt(chosen.index);
+  const isMarked = markTest(chosen.tensors);
+  const shown = isMarked ? live.filter(isMarked) : live;
+  const whole = totalSize(live) || 1;
+  let rows = by === "tensor" ? [] : grouped(shown, (kind) => kind[by]);
+  const isVague =
+    by !== "tensor" &&
+    shown.some(({ kind }) => kind.count > 1 && (kind[by] === OTHER || by === "scope"));
+  const isExact = isVague && chosen.isPeak && !isMarked;
+  if (isExact) rows = exactRows(by);
+  const typed = totalsCommand(chosen, by);
+  refill(
+    byId("totals-title"),
+    `Live at ${chosen.isPeak ? "the peak" : placeWords(chosen.position)}`,
+  );
+  byId("at-peak").hidden = chosen.isPeak;
+  switches("group-by", GROUPINGS, by, (way) => choose({ groupBy: way }));
+  refill(byId("total"), totalWords(chosen, live, shown));
+  refill(
+    byId("holders"),
+    by === "tensor" ? tensorTable(shown, whole) : groupTable(by, rows, whole),
+  );
+  refill(
+    byId("totals-remarks"),
+    state.search &&
+      !shown.length &&
+      paragraph("No match is live at this moment. Enter in the search box goes to the largest."),
+    isVague &&
+      !isExact &&
+      paragraph(
+        `Small tensors are folded, so some that belong to these rows may be under ${OTHER} or a scope with a *.`,
+      ),
+    typed && paragraph(element("code", { id: "totals-command" }, typed)),
+  );
+  renderFlame(shown);
+}
+
+function wireTotals() {
+  byId("all-frames").addEventListener("change", ({ target }) =>
+    choose({ allFrames: target.checked, flamePath: [] }),
+  );
+  byId("at-peak").addEventListener("click", () => {
+    byId("group-by").querySelector("[aria-pressed=true]").focus({ preventScroll: true });
+    choose({ moment: null, flamePath: [] });
+  });
+}

@@ -1,0 +1,124 @@
+// What both pictures of the zoom share: the columns, steps, phases and moments.
+//
+// Each column of pixels stands for one real moment: the fullest that falls in it. So no spike is
+// lost, and the work follows the live tensors and the width, however many are born and freed.
+
+const MARK_PIXELS = 2; // the least height of a tensor that is picked out
+const LABEL = { height: 13, width: 60 };
+const PHASE_COLOURS = { forward: "--series-1", backward: "--series-2", optimizer: "--series-3" };
+
+class ZoomedPlot extends Plot {
+  constructor(left) {
+    const hasPhases = tensorsFor(...timeWindow()).phases.length > 0;
+    const top = (state.device.steps.length ? 16 : 2) + (hasPhases ? 16 : 0);
+    super("plot", { top, below: 20, left }, timeWindow(), state.axis);
+    this.isMarked = markTest(this.tensors);
+    this.palette = palette(colourBy());
+    this.pinned = state.pinned && this.tensors.twinOf(state.pinned);
+    this.columns = Array.from({ length: Math.floor(this.right - left) }, (_, column) =>
+      this.column(left + column),
+    );
+  }
+
+  /** The fullest moment of a column, and its lowest and highest level. */
+  column(x) {
+    const { tensors } = this;
+    const [from, to] = [this.axis.position(x), this.axis.position(x + 1)];
+    const [first, last] = [tensors.momentAt(from), tensors.momentAt(to)];
+    let [index, low] = [first, tensors.levels[first] ?? 0];
+    for (let at = first + 1; at <= last; at++) {
+      if (tensors.levels[at] > (tensors.levels[index] ?? 0) || at === tensors.peak) index = at;
+      low = Math.min(low, tensors.levels[at]);
+    }
+    const position = Math.max(tensors.positions[index] ?? 0, from);
+    if (tensors.covers(from, to))
+      return { index, position, isKnown: true, low, high: tensors.levels[index] ?? 0 };
+    const [least, high] = levelRange(state.device.timeline, from, to);
+    return { index, position, isKnown: false, low: least, high };
+  }
+
+  columnAt(x) {
+    return this.columns[Math.min(Math.max(Math.floor(x - this.left), 0), this.columns.length - 1)];
+  }
+
+  drawSteps() {
+    const marks = stepMarks(this.tensors);
+    const before = countUpTo(marks, this.axis.from, ([t]) => t) - 1;
+    const shown = marks.slice(Math.max(before, 0)).filter(([t]) => t < this.axis.to);
+    let free = this.left;
+    if (before < 0 && shown.length && this.x(shown[0][0]) - this.left > 50)
+      this.text("--muted", "start-up", this.left + 4, 11);
+    shown.forEach(([t, first, last], place) => {
+      const x = Math.max(this.x(t), this.left);
+      const isSparse = shown.length < 60;
+      if (isSparse && t >= this.axis.from) this.line("--muted", x, 2, x, this.bottom, [1, 3]);
+      const words =
+        t < this.axis.from && first !== last ? `steps ${first} to ${last}` : `step ${first}`;
+      const isSliver =
+        place === 0 && shown.length > 1 && t < this.axis.from && this.x(shown[1][0]) - x < 60;
+      if (x < free || isSliver || x + this.width(words) + 4 > this.right) return;
+      if (!isSparse) this.line("--muted", x, 2, x, 14);
+      this.text("--muted", words, x + 4, 11);
+      free = x + this.width(words) + 24;
+    });
+  }
+
+  drawPhases() {
+    for (const { from, to, name } of this.tensors.phases) {
+      const [left, right] = [Math.max(this.x(from), this.left), Math.min(this.x(to), this.right)];
+      if (right <= left) continue;
+      this.fill(PHASE_COLOURS[name] ?? "--series-5", left, this.top - 16, right - left, 14, 0.35);
+      if (right - left > this.width(name) + 6) this.text("--ink", name, left + 3, this.top - 5);
+    }
+  }
+
+  drawMoments() {
+    const peak = peakPosition();
+    const isPeakShown = this.axis.shows(peak);
+    if (isPeakShown) {
+      this.line("--alert", this.x(peak), this.top, this.x(peak), this.bottom, [4, 3]);
+      this.flag(
+        "--alert",
+        `peak ${formatSize(state.device.peak.bytes)}`,
+        this.x(peak),
+        this.top + 13,
+      );
+    }
+    this.drawFailures();
+    if (state.moment === null || !this.axis.shows(state.moment)) return;
+    const { tensors, index, isKnown } = chosenMoment();
+    const x = Math.min(this.x(state.moment), this.right - 1);
+    this.line("--ink", x, this.top, x, this.bottom);
+    const words = isKnown
+      ? `${formatSize(tensors.levels[index] ?? 0)} at ${moment(state.moment)}`
+      : moment(state.moment);
+    this.flag("--ink", words, x, this.top + (isPeakShown ? 28 : 13));
+  }
+
+  /** A tensor's name, in a box that it fills. */
+  drawLabel({ kind, size }, x, y, width) {
+    const name = kind.count > 1 ? plural(kind.count, "tensor") : kind.name || briefLine(kind.line);
+    const words = present([name, formatSize(size)]).join(", ");
+    this.text("--on-series", cut(words, Math.floor((width - 8) / 6.4)), x + 4, y + 4);
+  }
+
+  draw() {
+    this.drawTimes();
+    this.drawTensors();
+    this.drawPhases();
+    this.drawSteps();
+    this.drawFolds();
+    this.clipped(() => this.drawMoments());
+    return this;
+  }
+
+  details(x, y) {
+    const tensor = this.tensorAt(x, y);
+    const { low, high } = this.columnAt(x);
+    return [
+      tensor && [tensorDetails(tensor, this.tensors, true), element("hr", {})],
+      this.placeDetails(x),
+      facts([["live", formatLevel(low, high)], this.reservedDetails(x)]),
+    ];
+  }
+}

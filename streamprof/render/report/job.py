@@ -1,0 +1,49 @@
+"""The list of a job's ranks, above the report of the one that is open."""
+
+from streamprof.base.text import printable, shorten
+from streamprof.base.units import plural
+from streamprof.compare.job import Rank, Ranks
+from streamprof.render.report.limits import Data
+from streamprof.render.svg.job import ranks_svg
+from streamprof.render.text import job as words
+from streamprof.render.text.summary import INCOMPLETE
+
+_WARNINGS = 20
+_FINDINGS = 2  # of each rank
+
+
+def by_urgency(result: Ranks) -> list[Rank]:
+    """Those that ran out, the worst, those with findings, and then the others by their peaks."""
+    ordered = result.by_peak()
+    first = [*(rank for rank, _ in result.ran_out()), *ordered[:1]]
+    ranks = [*first, *(rank for rank in ordered if rank.findings), *ordered]
+    return list({rank.file: rank for rank in ranks}.values())
+
+
+def job_data(result: Ranks, title: str, running: bool = False) -> Data:
+    has_ranks = bool(result.ranks)
+    warnings = [*[INCOMPLETE] * (not result.complete), *result.warnings[:_WARNINGS]]
+    width = 300 if len(result.ranks) <= 1000 else 60
+    return {
+        "title": printable(title),
+        "overview": plural(len(result.ranks), "rank"),
+        "headlines": list(map(printable, words.headlines(result, running) if has_ranks else ())),
+        "lines": list(map(printable, words.excess_lines(result))),
+        "warnings": list(map(printable, warnings)),
+        "picture": ranks_svg(result, running) if has_ranks else None,
+        "ranks": [
+            {
+                "rank": rank.rank,
+                "file": printable(rank.file),
+                "status": words.status(rank),
+                "peak": rank.peak_bytes,
+                "live": rank.live_bytes,
+                "reserved": rank.reserved_bytes,
+                "step": rank.last_step,
+                "device": printable(rank.device or ""),
+                "findings": [printable(shorten(each, width)) for each in rank.findings[:_FINDINGS]],
+                "findingCount": len(rank.findings),
+            }
+            for rank in by_urgency(result)
+        ],
+    }

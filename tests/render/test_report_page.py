@@ -1,0 +1,398 @@
+"""The offline page, in both browsers."""
+
+import re
+import shlex
+from functools import cache
+
+import pytest
+
+from streamprof import replay
+from streamprof.handlers import detail
+from tests.browser import (
+    BROWSERS,
+    WINDOW,
+    browser_tab,
+    drag,
+    exact_bytes,
+    hover,
+    painted,
+    plot_point,
+    totals,
+    visiting,
+)
+from tests.render import runs
+from tests.render.runs import EPOCH, FAR, HOSTILE, LAYERS, MS, PARAMETERS, PEAK_STEP, table_rows
+from tests.support import ROOT, cli, sample, write_log
+
+STEPS = 40
+THREE_GPUS = "pytorch/snap_oom_expandable_3gpu.pickle"
+
+
+@pytest.fixture(scope="module", params=BROWSERS)
+def tab(request):
+    with browser_tab(request.param) as tab:
+        yield tab
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("pages")
+
+
+@pytest.fixture(scope="module")
+def url_of(folder):
+    """Each report is made once, and with so little room that a run of 40 steps is a long one."""
+
+    @cache
+    def made(source, *flags):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(detail, "CHANGES", 600 if source.name == "long" else detail.CHANGES)
+            return runs.report(
+                source, folder, *flags, name=f"{made.cache_info().misses}.html"
+            ).as_uri()
+
+    return made
+
+
+@pytest.fixture(scope="module")
+def small_log(folder):
+    return write_log(folder / "my log", runs.SMALL)
+
+
+@pytest.fixture(scope="module")
+def long_log(folder):
+    return write_log(folder / "long", runs.training(STEPS))
+
+
+@pytest.fixture
+def small(tab, url_of, small_log):
+    with visiting(tab, url_of(small_log)) as page:
+        yield page
+
+
+@pytest.fixture
+def long(tab, url_of, long_log):
+    with visiting(tab, url_of(long_log, "--capacity", "125MiB")) as page:
+        yield page
+
+
+def go_to_step(page, step):
+    page.click("#step", click_count=3)
+    page.keyboard.type(str(step))
+    page.keyboard.press("Enter")
+
+
+def in_step(step):
+    """The parameters, the step's activations, and all that has leaked by its end."""
+    return f"All {PARAMETERS + LAYERS + step + 1} tensors of this view"
+
+
+def test_the_answer_comes_first_and_a_hostile_name_is_text(small):
+    assert "4,096 bytes in 2 tensors at 50.0 ms, step 0" in small.inner_text("#answer")
+    small.click("#group-by [value=name]")
+    assert HOSTILE in small.inner_text("#holders")
+    assert HOSTILE in small.inner_text("#flame")
+    assert small.locator("img").count() == 0
+
+
+def test_the_height_of_the_default_picture_is_the_live_bytes(small):
+    # The axis ends a tenth above the peak of 4 KiB, of which the older tensor is the lower 3.
+    assert HOSTILE in hover(small, 0.2, 1 - 2.9 / 4.4)
+    assert "logits" not in hover(small, 0.2, 1 - 3.1 / 4.4)
+    assert exact_bytes(small.inner_text("#tooltip")) == 3072
+    assert "logits" in hover(small, 0.7, 1 - 3.1 / 4.4)
+    assert "logits" not in hover(small, 0.7, 1 - 4.1 / 4.4)
+    assert exact_bytes(small.inner_text("#tooltip")) == 4096
+
+
+def test_a_pinned_tensor_is_in_view_with_the_users_line_first_and_closes(small):
+    small.mouse.click(*plot_point(small, 0.2, 0.8))
+    words = small.inner_text("#pinned")
+    for fact in (HOSTILE, "[3, 256] float32", "3,072 bytes", hex(FAR), "All 26 frames"):
+        assert fact in words
+    assert f"{EPOCH} to {EPOCH + 100 * MS}" in words
+    assert small.inner_text("#pinned .frames p") == "model.py:7 (forward)"
+    assert "c10::" not in words
+    box = small.locator("#pinned").bounding_box()
+    assert 0 <= box["y"] <= WINDOW["height"] - box["height"]
+    small.click("#unpin")
+    assert small.is_hidden("#pinned")
+
+
+def test_a_gap_in_the_heap_is_named_in_the_margin(small):
+    small.evaluate("""() => {
+      const { fillText } = CanvasRenderingContext2D.prototype;
+      CanvasRenderingContext2D.prototype.fillText = function (words, x, y) {
+        if (words.startsWith("gap of")) window.gap = [words, this.textAlign, x];
+        fillText.call(this, words, x, y);
+      };
+    }""")
+    small.click("#picture [value=addresses]")
+    words, align, x = small.evaluate("gap")
+    assert (words, align) == ("gap of 1024 GiB", "right")
+    assert x < small.evaluate("plots.zoomed.left")
+    assert "logits" in hover(small, 0.7, 0.1)
+
+
+def test_going_to_the_peak_ends_a_zoom_of_the_addresses(small):
+    small.click("#picture [value=addresses]")
+    drag(small, (0.1, 0.7), (0.9, 0.95))
+    assert "logits" not in hover(small, 0.7, 0.1)
+    small.click("#to-peak")
+    assert "logits" in hover(small, 0.7, 0.1)
+    assert HOSTILE in hover(small, 0.7, 0.9)
+
+
+def test_a_chosen_theme_outlasts_a_reload(small):
+    def background():
+        return small.evaluate("getComputedStyle(document.body).backgroundColor")
+
+    light = background()
+    small.click("#theme")
+    dark = background()
+    small.reload()
+    assert light != dark == background()
+    small.click("#theme")
+
+
+def test_a_long_run_opens_at_its_peaks_step_and_keeps_those_that_matter(long):
+    assert long.input_value("#step") == str(PEAK_STEP)
+    assert in_step(PEAK_STEP) in long.inner_text("#coverage")
+    for step, reason in ((2, "early"), (STEPS - 1, "last")):
+        long.click(f"#windows >> text=step {step} ({reason})")
+        assert in_step(step) in long.inner_text("#coverage")
+    assert "forward" in hover(long, 0.2, 0.1)
+    assert "backward" in hover(long, 0.8, 0.1)
+
+
+def test_another_step_says_what_it_lacks_and_its_command_keeps_it(long, url_of, long_log):
+    go_to_step(long, 30)
+    assert "between" in hover(long, 0.3, 0.02)
+    long.mouse.click(*plot_point(long, 0.3, 0.02))
+    assert "That is not all" in long.inner_text("#total")
+    _, _, file, *flags = shlex.split(long.inner_text("#window-command"))
+    assert (file, flags) == (str(long_log), ["--step", "30"])
+    go_to_step(long, 99)
+    assert long.inner_text("#step-trouble") == "There is no step 99; they run from 0 to 39."
+
+
+@pytest.mark.parametrize("flags", [("--step", "30"), ("--since", "69s", "--until", "69.299s")])
+def test_a_chosen_step_is_kept_and_opens_first(tab, url_of, long_log, flags):
+    with visiting(tab, url_of(long_log, *flags)) as page:
+        assert page.input_value("#step") == "30"
+        assert in_step(30) in page.inner_text("#coverage")
+
+
+def test_the_totals_equal_the_tensor_tables_at_the_peak_and_at_a_click(long, long_log):
+    for by in ("line", "category", "name"):
+        assert totals(long, by) == table_rows(long_log, "--by", by)
+    long.mouse.click(*plot_point(long, 0.15, 0.02))
+    assert "step 17, forward" in long.inner_text("#totals-title")
+    shown = totals(long, "scope")
+    _, _, _, *flags = shlex.split(long.inner_text("#totals-command"))
+    assert flags[0] == "--at"
+    assert shown == table_rows(long_log, *flags)
+    assert exact_bytes(long.inner_text("#total")) == sum(size for size, _ in shown.values())
+
+
+def test_the_colours_follow_category_line_or_scope(long):
+    pictures = set()
+    for way, entry in (("category", "activation"), ("line", "net.py:12"), ("scope", "layers.*")):
+        long.select_option("#colour", way)
+        assert entry in long.inner_text("#legend")
+        pictures.add(painted(long))
+    assert len(pictures) == 3
+
+
+def test_the_start_up_is_collapsed_unless_the_plain_time_is_chosen(long):
+    long.click("#reset")
+    assert "nothing changes for 60.0 s" in hover(long, 0.005, 0.02)
+    assert "step 2" in hover(long, 0.07, 0.02)
+    long.select_option("#axis", "clock")
+    assert "step" not in hover(long, 0.8, 0.02)
+    long.select_option("#axis", "events")
+    go_to_step(long, PEAK_STEP)
+    # Half of the step's births and frees come before its peak, in a third of its time.
+    assert "forward" in hover(long, 0.48, 0.02)
+
+
+def test_hovering_the_curve_calls_a_range_a_range(long):
+    assert re.search(
+        r"live\s+between [\d.]+ MiB and [\d.]+ MiB", hover(long, 0.505, 0.5, "overview")
+    )
+
+
+def leak_of(log):
+    findings = cli("diagnose", log, "--capacity", "125MiB", "--json").json["findings"]
+    return next(finding for finding in findings if finding["kind"] == "leak")
+
+
+def test_a_finding_leads_to_its_tensors_and_so_does_its_scope(long, long_log):
+    leak = leak_of(long_log)
+    assert leak["scope"] == "Step#*/metrics"
+    long.click(".finding h3 button")
+    by_name = table_rows(long_log, "--at", f"{leak['t']}ns", "--by", "name")
+    assert "({:,} bytes) in {} tensors picked".format(*by_name["kept_loss"]) in long.inner_text(
+        "#total"
+    )
+    assert set(long.locator("#holders td:nth-child(3)").all_inner_texts()) == {"kept_loss"}
+    long.click("#filter button")
+    long.fill("#search", "Step#*/metrics")
+    assert long.inner_text("#matches").startswith(f"{STEPS} tensors")
+    long.keyboard.press("Enter")
+    assert "kept_loss" in long.inner_text("#pinned")
+
+
+def test_the_capacity_comes_with_the_forecast(long, long_log):
+    forecast = f"full in {leak_of(long_log)['steps_to_oom']:,} steps"
+    assert forecast in long.get_attribute("#overview-plot", "aria-label")
+
+
+FOCUS = """() => {
+  const node = document.activeElement;
+  const { outlineStyle } = getComputedStyle(node);
+  return [node.id || node.dataset.key || "", outlineStyle !== "none" && node.checkVisibility()];
+}"""
+
+
+def test_the_keyboard_alone_does_it_all_with_the_focus_in_sight(long):
+    def press(*keys):
+        for key in keys:
+            long.keyboard.press(key)
+            name, is_seen = long.evaluate(FOCUS)
+            assert is_seen, (key, name)
+        return name
+
+    def tab_to(wanted):
+        assert any(press("Tab").startswith(wanted) for _ in range(40))
+
+    tab_to("finding")
+    assert press("Enter") == "plot"
+    press("n")
+    assert "kept_loss" in long.inner_text("#pinned")
+    tab_to("unpin")
+    assert press("Enter") == "plot"
+    assert long.is_hidden("#pinned")
+    press("Shift+Tab", "Enter")  # the filter's button, which goes away
+    assert long.inner_text("#filter") == ""
+    press("]", "]")
+    step = int(long.input_value("#step"))
+    press("[")
+    assert long.input_value("#step") == str(step - 1)
+    before = painted(long)
+    press("+", "ArrowLeft", ".")
+    assert painted(long) != before
+    tab_to("group-by name")
+    assert press("Enter") == "group-by name"
+    tab_to("group ")
+    press("Enter")
+    assert long.get_attribute("#group-by [value=tensor]", "aria-pressed") == "true"
+    assert press("/") == "search"
+
+
+def test_a_narrow_window_leaves_the_plots_most_of_its_width(long):
+    long.set_viewport_size({"width": 420, "height": 800})
+    try:
+        for picture in ("addresses", "stack"):
+            long.click(f"#picture [value={picture}]")
+            assert long.evaluate("plots.zoomed.right - plots.zoomed.left") > 300
+            assert long.evaluate("document.documentElement.scrollWidth") <= 420
+    finally:
+        long.set_viewport_size(WINDOW)
+
+
+FLAME_ROW = """(depth) => [...document.querySelectorAll("#flame button")]
+  .filter(({ style }) => style.top === `${24 * depth}px`)
+  .reduce((sum, { style }) => sum + parseFloat(style.width), 0)"""
+
+
+def test_every_part_follows_the_device_of_a_real_snapshot(tab, url_of):
+    with visiting(tab, url_of(sample(THREE_GPUS))) as page:
+        rows = page.locator(".failure tr").all_inner_texts()
+        assert [" ".join(row.split()) for row in rows[:2]] == [
+            "Request 4.94 GiB",
+            "Live tensors 78.3 GiB",
+        ]
+        page.click(".finding h3 button")
+        assert "111 tensors" in page.inner_text("#total")
+        page.select_option("#device", "cuda:0")
+        assert page.inner_text("#findings").startswith("No findings on cuda:0")
+        line, (size, _) = next(iter((by_line := totals(page, "line")).items()))
+        assert ("trainers.py:121" in line, size) == (True, 2_383_106_304)
+        assert by_line == table_rows(sample(THREE_GPUS), "--by", "line", "--device", "cuda:0")
+        assert "trainers.py:121" in page.inner_text("#holders-in-brief tr")
+        assert page.evaluate(FLAME_ROW, 1) == pytest.approx(100, abs=0.01)
+        assert page.evaluate(FLAME_ROW, 2) > 99  # all but what is too small to divide
+
+
+def test_all_operators_are_reachable_and_follow_the_device(tab, folder, url_of):
+    records = []
+    for n in range(250):
+        made = {"ev": "produce", "t": n, "id": n, "size": 1000 + n, "op": f"op{n}"}
+        records += [made | {"device": f"cuda:{n % 2}"}]
+        records += [
+            {"ev": "operator", "t": n, "name": f"op{n}", "host_ns": 0, "self_host_ns": 250 - n}
+        ]
+    with visiting(tab, url_of(write_log(folder / "operators", records))) as page:
+        page.click("text=Show all 250 rows")
+        last = page.locator("#sections tbody tr").last.locator("td")
+        assert (last.first.inner_text(), last.last.get_attribute("title")) == (
+            "op249",
+            "1,249 bytes",
+        )
+        page.select_option("#device", "cuda:0")
+        assert last.last.inner_text() == ""
+        page.click("#sections th >> text=held at the peak of cuda:0")
+        assert page.inner_text("#sections tbody td") == "op248"
+
+
+def test_the_heap_and_the_plan_have_the_commands_lines_and_sizes(tab, url_of):
+    module = sample("xla/cpu_transformer.hlo.pb")
+    with visiting(tab, url_of(module)) as page:
+        assert page.locator("#sections h2").all_inner_texts() == ["Heap", "Plan"]
+        heap, plan = page.locator("#sections section").all_inner_texts()
+        assert "To lower the peak" in page.inner_text("#advice") or page.is_visible(".finding")
+    lines = set(re.findall(r"programs\.py:\d+", cli("heap", module).out))
+    assert lines
+    assert all(line in heap for line in lines)
+    entry, size = re.search(r"out (\d+) .*? ([\d.]+ KiB)", cli("plan", module).out).groups()
+    assert re.search(rf"{entry}: [^;\t]*{size}", plan)
+
+
+@pytest.mark.parametrize(
+    ("source", "titles"),
+    [
+        (None, ["Operators"]),
+        ("mxnet/half_gate-1.5.1.log", ["Plan: plan 1", "Plan: plan 2"]),
+        ("megengine/convnet.graph_profile.json", ["Operators"]),
+    ],
+)
+def test_an_input_gets_the_views_that_it_has(tab, url_of, source, titles):
+    path = sample(source) if source else ROOT / "examples" / "transformer.pt.trace.json.gz"
+    with visiting(tab, url_of(path)) as page:
+        assert page.locator("#sections h2").all_inner_texts() == titles
+
+
+def test_incomplete_input_is_announced(tab, folder, url_of, small_log):
+    (folder / "cut").write_bytes(small_log.read_bytes()[:-5])
+    with visiting(tab, url_of(folder / "cut")) as page:
+        assert "INCOMPLETE" in page.inner_text("#warnings")
+
+
+def test_a_folder_lists_each_ranks_findings_and_opens_any_rank(tab, folder, url_of):
+    (folder / "job").mkdir(exist_ok=True)
+    for rank in range(3):
+        write_log(folder / f"job/rank{rank}.jsonl", runs.training(12, leak=4096 * (rank == 1)))
+    with visiting(tab, url_of(folder / "job")) as page:
+        rows = {row.split()[1]: row for row in page.locator("#job tbody tr").all_inner_texts()}
+        assert ["Leak" in rows[rank] for rank in "012"] == [False, True, False]
+        assert page.inner_text("#rank-title h2") == "Rank 1"
+        page.click("#job >> text='rank 2'")
+        assert totals(page, "name") == table_rows(folder / "job/rank2.jsonl", "--by", "name")
+
+
+def test_a_snapshot_shows_itself_in_a_notebook(tab, folder, small_log):
+    cell = folder / "cell.html"
+    cell.write_text(f"<meta charset=utf-8>{replay(small_log)._repr_html_()}", "utf-8")
+    with visiting(tab, cell.as_uri()) as page:
+        assert "4,096 bytes" in page.frame_locator("iframe").locator("#total").inner_text()
