@@ -1,4 +1,4 @@
-"""`replay` and `tail` on the synthetic training log."""
+"""`replay` of a recorded log, and `replay` and `tail` of the synthetic one."""
 
 import json
 import shutil
@@ -11,6 +11,12 @@ from pathlib import Path
 from harness import STREAMPROF, Benchmark, in_turn, python, run
 
 BARE_LOOP = "import orjson, sys\nfor line in open(sys.argv[1], 'rb'): orjson.loads(line)"
+WITH_HANDLER = """
+import streamprof, sys
+collector = streamprof.Collector()
+collector.add(type("Empty", (streamprof.Handler,), {sys.argv[2]: lambda self, given: None})())
+streamprof.replay(sys.argv[1], collector)
+"""
 INTERVAL = 0.5
 
 
@@ -27,13 +33,29 @@ def checked_events(log: Path, folder: Path) -> int:
     return snapshot["events"]
 
 
+def measure_recorded(bench: Benchmark) -> None:
+    log = bench.recorded_log()
+    bare, ours = in_turn([python(BARE_LOOP, log), [*STREAMPROF, "replay", log]], bench.rounds)
+    print(f"bare loop {bare.seconds:.2f} s; replay {ours.seconds:.2f} s, {ours.mib:.0f} MiB")
+    bench.at_most("replay of a recorded log / bare loop", ours.seconds / bare.seconds, 2.5, "x")
+
+
+def measure_handlers(bench: Benchmark) -> None:
+    log, methods = bench.synthetic_log(2_000_000), ("on_produce", "on_lifetimes")
+    commands = [python(WITH_HANDLER, log, method) for method in ("report", *methods)]
+    without, *others = in_turn(commands, bench.rounds)
+    for method, each in zip(methods, others, strict=True):
+        bench.at_most(f"with an empty {method} / without", each.seconds / without.seconds, 1.5, "x")
+
+
 def measure_replay(bench: Benchmark, folder: Path) -> None:
     short, long = bench.synthetic_log(2_000_000), bench.synthetic_log(20_000_000)
     wide = bench.synthetic_log(2_000_000, "--params", "200000")
-    commands = [python(BARE_LOOP, short), replay(short, folder), replay(wide, folder)]
-    bare, plain, crowded = in_turn(commands, bench.rounds)
-    print(f"bare loop {bare.seconds:.2f} s; replay {plain.seconds:.2f} s, {plain.mib:.0f} MiB")
-    bench.at_most("replay of 2M events / bare loop", plain.seconds / bare.seconds, 2.0, "x")
+    commands = [python(BARE_LOOP, short), [*STREAMPROF, "replay", short]]
+    commands += (replay(short, folder), replay(wide, folder))
+    bare, text, plain, crowded = in_turn(commands, bench.rounds)
+    print(f"bare loop {bare.seconds:.2f} s; replay {text.seconds:.2f} s, -o {plain.seconds:.2f} s")
+    bench.at_most("replay of 2M events / bare loop", text.seconds / bare.seconds, 1.6, "x")
     per_event = [
         r.seconds / checked_events(log, folder) for r, log in ((plain, short), (crowded, wide))
     ]
@@ -109,6 +131,8 @@ def measure_tail(bench: Benchmark, folder: Path) -> None:
 if __name__ == "__main__":
     benchmark = Benchmark(__doc__)
     with tempfile.TemporaryDirectory(dir=benchmark.work) as scratch:
+        measure_recorded(benchmark)
+        measure_handlers(benchmark)
         measure_replay(benchmark, Path(scratch))
         measure_tail(benchmark, Path(scratch))
     benchmark.finish()

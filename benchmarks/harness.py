@@ -1,6 +1,7 @@
 """Runs baseline and product in turn, as whole processes, and holds the ratios against targets."""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+INPUTS = Path(__file__).resolve().parent / "inputs"
 STREAMPROF = [sys.executable, "-m", "streamprof"]
 
 Command = Sequence[str | Path]
@@ -61,25 +62,27 @@ class Benchmark:
         self.work.mkdir(parents=True, exist_ok=True)
         self._missed = False
 
-    def synthetic_log(self, events: int, *flags: str) -> Path:
-        path = self.work / f"{'_'.join([str(events), *flags]).replace('-', '')}.jsonl"
+    def made(self, generator: str, *arguments: object) -> Path:
+        """What a script of inputs/ prints. Its right answers are kept beside it."""
+        words = list(map(str, arguments))
+        path = self.work / "_".join([generator, *words]).replace("-", "")
         if not path.exists():
-            command = [sys.executable, _tool("make_trace.py"), str(events), *flags]
-            with _partial(path).open("wb") as log, path.with_suffix(".answer").open("wb") as answer:
-                subprocess.run(command, stdout=log, stderr=answer, check=True)
-            _partial(path).rename(path)
+            command = [sys.executable, INPUTS / f"{generator}.py", *words]
+            partial = path.with_suffix(".partial")
+            with partial.open("wb") as made, path.with_suffix(".answer").open("wb") as answer:
+                subprocess.run(command, stdout=made, stderr=answer, check=True)
+            partial.rename(path)
         return path
 
-    def enlarged(self, sample: str, copies: int) -> tuple[Path, int]:
-        """A real sample, repeated, and its right peak."""
-        path = self.work / f"{copies}x_{Path(sample).name.removesuffix('.gz')}"
-        answer = path.with_suffix(".answer")
-        if not path.exists():
-            original = SHARED / "samples" / sample
-            command = [sys.executable, _tool("enlarge.py"), original, str(copies), _partial(path)]
-            answer.write_bytes(run(command).output)
-            _partial(path).rename(path)
-        return path, int(answer.read_text())
+    def synthetic_log(self, events: int, *flags: str) -> Path:
+        return self.made("training_log", events, *flags)
+
+    def recorded_log(self) -> Path:
+        """Made anew each time, so that it is what this version's recorder writes."""
+        path = self.work / "recorded.jsonl"
+        path.unlink(missing_ok=True)
+        run([*STREAMPROF, "run", "-o", path, INPUTS / "small_operators.py", "150"])
+        return path
 
     def at_most(self, what: str, figure: float, target: float, unit: str) -> None:
         self._verdict(what, figure, unit, f"at most {target:g}", figure <= target)
@@ -96,11 +99,9 @@ class Benchmark:
         sys.exit(self._missed)
 
 
-def _partial(path: Path) -> Path:
-    return path.with_suffix(".partial")
-
-
-def _tool(name: str) -> Path:
-    if not (SHARED / "tools" / name).exists():
-        sys.exit(f"this benchmark needs ../shared/tools/{name} to make its input")
-    return SHARED / "tools" / name
+def check_peak(replayed: Run, made: Path) -> None:
+    """Of a `replay --json`, against what the input's generator says."""
+    expected = json.loads(made.with_suffix(".answer").read_text())["peak"]["bytes"]
+    for device in json.loads(replayed.output)["devices"].values():
+        if device["peak"]["bytes"] != expected:
+            sys.exit(f"{made.name} peaks at {expected:,} bytes, not {device['peak']['bytes']:,}")

@@ -5,12 +5,10 @@ import sys
 
 from harness import STREAMPROF, Benchmark, run
 
-SAMPLE = "pytorch/trace_cpu_transformer.json.gz"
-
 
 def main() -> None:
     benchmark = Benchmark(__doc__)
-    traces = [benchmark.enlarged(SAMPLE, copies)[0] for copies in (60, 240)]
+    traces = [benchmark.made("long_trace", copies) for copies in (60, 240)]
     for flags in (["-t", "0"], ["--each-call"]):
         first, longer = (run([*STREAMPROF, "ops", trace, "--json", *flags]) for trace in traces)
         calls = json.loads(first.output)["calls"]

@@ -1,50 +1,27 @@
-"""CUDA memory snapshots: a whole replay against `pickle.load`, and the fast path's hit rate.
+"""CUDA memory snapshots: a whole replay against `pickle.load`.
 
-Making the 1.1 GB input takes about 5 GB of memory, once.
+Making the longer input takes about 5 GB of memory, once.
 """
 
-import json
+from harness import STREAMPROF, Benchmark, check_peak, in_turn, python, run
 
-from harness import SHARED, STREAMPROF, Benchmark, Run, in_turn, python, run
-
-from streamprof.readers.io.source import open_source
-from streamprof.readers.torch_snapshot.document import open_document
-
-SAMPLE = "pytorch/snap_train_step.pickle"
 PICKLE_LOAD = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
-
-
-def check_peak(replay: Run, expected: int) -> None:
-    peak = json.loads(replay.output)["devices"]["cuda:0"]["peak"]["bytes"]
-    if peak != expected:
-        raise SystemExit(f"the peak is {peak:,}, but should be {expected:,}")
-
-
-def print_hit_rates() -> None:
-    for path in sorted((SHARED / "samples" / "pytorch").glob("snap_*.pickle")):
-        with open_source(path) as source, open_document(source) as document:
-            hits, records = document.fast_rows, document.rows.count
-        print(f"       fast path on {path.name}: {hits:,} of {records:,} ({hits / records:.1%})")
-
-
-def main() -> None:
-    benchmark = Benchmark(__doc__)
-    path, peak = benchmark.enlarged(SAMPLE, 40)
-    commands = [python(PICKLE_LOAD, path), [*STREAMPROF, "replay", path, "--json"]]
-    baseline, replay = in_turn(commands, benchmark.rounds)
-    check_peak(replay, peak)
-    print(f"       pickle.load: {baseline.seconds:.2f} s, {baseline.mib:.0f} MiB")
-    benchmark.at_most("111 MB snapshot, time", replay.seconds / baseline.seconds, 1.5, "x")
-    benchmark.at_most("111 MB snapshot, memory", replay.mib, 150, " MiB")
-
-    path, peak = benchmark.enlarged(SAMPLE, 400)
-    replay = run([*STREAMPROF, "replay", path, "--json"])
-    check_peak(replay, peak)
-    print(f"       ten times that size: {replay.seconds:.1f} s")
-    benchmark.at_most("1.1 GB snapshot, memory", replay.mib, 300, " MiB")
-    print_hit_rates()  # last, since a child's memory counts from its parent's
-    benchmark.finish()
-
+STEPS = 90
 
 if __name__ == "__main__":
-    main()
+    benchmark = Benchmark(__doc__)
+    path, older = (benchmark.made("long_snapshot", STEPS, protocol) for protocol in (4, 2))
+    replays = ([*STREAMPROF, "replay", each, "--json"] for each in (path, older))
+    baseline, replay, of_older = in_turn([python(PICKLE_LOAD, path), *replays], benchmark.rounds)
+    check_peak(replay, path)
+    check_peak(of_older, older)
+    print(f"{path.stat().st_size / 1e6:.0f} MB; pickle.load takes {baseline.mib:.0f} MiB")
+    benchmark.at_most("replay / pickle.load", replay.seconds / baseline.seconds, 1.5, "x")
+    benchmark.at_most("its memory", replay.mib, 150, " MiB")
+    benchmark.at_most("protocol 2 / protocol 4", of_older.seconds / replay.seconds, 1.5, "x")
+
+    path = benchmark.made("long_snapshot", 10 * STEPS, 4)
+    replay = run([*STREAMPROF, "replay", path, "--json"])
+    check_peak(replay, path)
+    benchmark.at_most("memory at ten times the length", replay.mib, 300, " MiB")
+    benchmark.finish()

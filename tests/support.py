@@ -1,12 +1,15 @@
 """What many tests share."""
 
+import atexit
 import gzip
 import io
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,19 +19,36 @@ from streamprof import Collector
 from streamprof.cli import main
 
 ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT / "tests" / "data"
 SHARED = ROOT.parent / "shared"
 STREAMPROF = [sys.executable, "-m", "streamprof"]
+TRAINING_LOG = [sys.executable, ROOT / "benchmarks" / "inputs" / "training_log.py"]
+
+_ELSEWHERE = {
+    "pytorch/trace_cpu_transformer.json.gz": ROOT / "examples" / "transformer.pt.trace.json.gz"
+}
 
 
-def shared(relative):
-    """A file of the shared folder beside the checkout; skips the test where that is absent."""
-    if not SHARED.is_dir():
-        pytest.skip("the shared folder with real samples is not beside this checkout")
-    return SHARED / relative
-
-
+@cache
 def sample(relative):
-    return shared(f"samples/{relative}")
+    """A framework's real output. Other people's lie beside the checkout, or the test skips."""
+    own = _ELSEWHERE.get(relative, DATA / relative)
+    if own.exists():
+        return own
+    if (packed := own.with_name(f"{own.name}.gz")).exists():
+        unpacked = Path(_unpacked_samples().name, own.name)
+        unpacked.write_bytes(gzip.decompress(packed.read_bytes()))
+        return unpacked
+    if not SHARED.is_dir():
+        pytest.skip("the shared folder with other people's samples is not beside this checkout")
+    return SHARED / "samples" / relative
+
+
+@cache
+def _unpacked_samples():
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return folder
 
 
 def expected(relative):

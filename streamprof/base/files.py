@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -68,11 +69,22 @@ def atomic_output(path: Path) -> Iterator[IO[bytes]]:
         partial = path.with_name(f".streamprof-{os.urandom(6).hex()}.tmp")
         try:
             with partial.open("xb") as file:
+                _copy_permissions(path, partial)
                 yield file
             partial.replace(path)
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Before anything is written, so that a private result is never open to others."""
+    with suppress(OSError):  # there is no old file, or the file system has no modes
+        facts = old.stat()
+        new.chmod(stat.S_IMODE(facts.st_mode))
+        if hasattr(os, "chown"):
+            os.chown(new, -1, facts.st_gid)
+            os.chown(new, facts.st_uid, -1)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,23 +1,26 @@
 """The arguments and endings that commands share, so that they behave alike."""
 
+import os
 import shlex
+import stat
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
 from streamprof.base.errors import InputError, OutputError, StreamprofError
-from streamprof.base.files import dump_json, write_atomically
-from streamprof.base.paths import as_argument
+from streamprof.base.files import STDOUT, dump_json, write_atomically
+from streamprof.base.paths import STDIN, as_argument
 from streamprof.base.text import printable
 from streamprof.base.units import parse_size, parse_time
 from streamprof.ledger.collector import Collector
 from streamprof.pipeline.driver import Driver, Periodic
 from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import new_collector
+from streamprof.pipeline.rotation import earlier_parts
 from streamprof.readers.io.source import Progress, ReadOptions
 from streamprof.render.text.terminal import say, tell
 from streamprof.snapshot import Device, Snapshot
@@ -181,8 +184,22 @@ def warn(warnings: Iterable[str], *, repaired: bool, strict: bool) -> None:
 
 
 def protect_input(file: str, output: Path) -> None:
-    if file != "-" and output.is_file() and Path(file).exists() and output.samefile(file):
-        raise OutputError(f"{output} is the input; choose another output path")
+    """Also where the shell has opened either, and for the earlier parts of a rotated log."""
+    if (written := _identity(output, sys.stdout)) is None:
+        return
+    parts = [] if file == STDIN else [part.path for part in earlier_parts(Path(file))]
+    if written in (_identity(path, sys.stdin) for path in (Path(file), *parts)):
+        name = STDOUT if str(output) == "-" else output
+        raise OutputError(f"{name} is the input; choose another output path")
+
+
+def _identity(path: Path, standard: TextIO) -> tuple[int, int] | None:
+    """Of a regular file."""
+    with suppress(OSError, ValueError):
+        facts = os.fstat(standard.fileno()) if str(path) == "-" else path.stat()
+        if stat.S_ISREG(facts.st_mode):
+            return facts.st_dev, facts.st_ino
+    return None
 
 
 def command_line(command: str, file: str, *flags: str) -> str:

@@ -54,6 +54,7 @@ FOREIGN_FORMATS = (
 )
 
 _CUT_OBJECT = re.compile(rb'\{\s*("[^}]{0,200})?')
+_WIDE_TEXT = re.compile(rb"(?:\0\0\xfe\xff)?\0{0,3}(?:[\t-~]\0{1,3}){12}")
 _LONGEST_PREAMBLE = 1_000_000  # lines of program output before a log's first event
 _LONGEST_SEARCH = 256 * 2**20  # bytes of program output before a line of MXNet's
 _LONGEST_SIGN = 4096
@@ -88,6 +89,10 @@ def detect(source: Source) -> Format:
     content = head.strip(b"\0 \t\r\n")
     if not content and len(head) < HEAD_BYTES:
         raise _eventless(source, cut=bool(source.anomalies))
+    if _WIDE_TEXT.match(head):
+        raise ForeignError(
+            f"{source.name} is UTF-32, or UTF-16 without a byte-order mark; save it as UTF-8"
+        )
     if log.recognise(head) and not re.match(rb'\{"version":\d+,"generator"', head):
         return LOG
     for candidate in _candidates():

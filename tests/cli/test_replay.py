@@ -2,14 +2,13 @@ import errno
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from streamprof import __version__
 from streamprof.base.units import parse_size, parse_time
-from tests.support import STREAMPROF, cli, cli_process, shared, write_log
+from tests.support import STREAMPROF, TRAINING_LOG, cli, cli_process, write_log
 
 MS = 10**6
 
@@ -158,9 +157,7 @@ def test_a_terminal_gets_a_progress_bar(log):
 
 
 def test_the_synthetic_training_log_gives_its_makers_answers(tmp_path):
-    made = subprocess.run(
-        [sys.executable, shared("tools/make_trace.py"), "30000"], capture_output=True
-    )
+    made = subprocess.run([*TRAINING_LOG, "30000"], capture_output=True)
     answers = json.loads(made.stderr)
     document = cli_process("replay", "-", "--json", stdin=made.stdout).json
     device = document["devices"]["cuda:0"]

@@ -1,6 +1,5 @@
 import random
 import subprocess
-import sys
 from collections import deque
 
 import pytest
@@ -9,7 +8,7 @@ from streamprof import Collector
 from streamprof.events import DeviceInfo, Frame, Stack, Step
 from streamprof.findings.leaks.retention import Retention
 from tests.findings.story import GIB, KIB, MIB, Story, loop
-from tests.support import cli, shared
+from tests.support import TRAINING_LOG, cli
 
 with_and_without_marks = pytest.mark.parametrize("marks", [True, False], ids=["marks", "no marks"])
 
@@ -419,7 +418,7 @@ def test_the_books_stay_small_over_many_tiny_steps():
 
 
 def made_trace(tmp_path, events, *flags):
-    command = [sys.executable, shared("tools/make_trace.py"), str(events), "--layers=4", *flags]
+    command = [*TRAINING_LOG, str(events), "--layers=4", *flags]
     path = tmp_path / f"{events}.jsonl"
     path.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
     return path

@@ -48,7 +48,7 @@ CLEAN = {
     "blank lines": b"\n" + LOG.replace(b"\n", b"\n \n"),
     "no last newline": LOG.rstrip(),
     "utf-16": LOG.decode().replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": LOG.decode().encode("utf-16-be"),
+    "utf-16, big end first": f"\ufeff{LOG.decode()}".encode("utf-16-be"),
     "utf-16 in gzip": gzipped(LOG.decode().encode("utf-16")),
     "gzip members": gzipped(LOG[:99]) + gzipped(b"") + gzipped(LOG[99:]),
     "zstd frames": ZSTD.compress(LOG[:99]) + ZSTD.compress(LOG[99:]),
@@ -68,6 +68,20 @@ def test_another_spelling_reads_like_the_clean_file(read, content):
     snapshot = read(content)
     assert_right(snapshot)
     assert (snapshot.events, snapshot.complete, snapshot.anomalies) == (6, True, {})
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be"])
+def test_utf_32_is_refused_by_name(read, encoding, mark):
+    with pytest.raises(StreamprofError, match=r"is UTF-32.*save it as UTF-8"):
+        read((mark + LOG.decode()).encode(encoding))
+
+
+def test_utf_16_without_a_mark_or_with_damage_is_refused_by_name(read):
+    with pytest.raises(StreamprofError, match="UTF-16 without a byte-order mark"):
+        read(LOG.decode().encode("utf-16-le"))
+    with pytest.raises(StreamprofError, match="starts as UTF-16 but is not"):
+        read(f"\ufeff{LOG.decode()}\udc00\n".encode("utf-16-le", "surrogatepass"))
 
 
 DAMAGED = {

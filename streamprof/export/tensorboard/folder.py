@@ -8,13 +8,13 @@ its own, and we keep an experiment record only while nobody else writes here.
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from streamprof.base.files import write_atomically, writing
+from streamprof.base.files import atomic_output, write_atomically, writing
 from streamprof.base.paths import display_name, files_below
 from streamprof.base.text import encodable
 from streamprof.base.version import GENERATOR
@@ -53,16 +53,25 @@ class LogFolder:
     def _event_files(self) -> set[Path]:
         return set(filter(is_event_file, files_below(self.path)))
 
-    def new_file(self, name: str, key: str) -> Path:
-        """Where to write a session. It replaces only an earlier export with the same key."""
+    def new_file(self, name: str, key: str, write: Callable[[IO[bytes]], None]) -> Path:
+        """A session's file. Once `write` is done, it replaces an earlier export with that key."""
         second = int(time.time())
-        if (earlier := self._earlier.pop(key, None)) is not None:
+        if (earlier := self._earlier.get(key)) is not None:
             # A TensorBoard that is running reads on only in a file that sorts later.
             second = max(second, int(earlier.name.split(".")[3]) + 1)
-            earlier.unlink(missing_ok=True)
         folder = earlier.parent if earlier else self._new_folder(name + self._suffix)
-        self._earlier[key] = folder / f"events.out.tfevents.{second:010d}.streamprof.{key}"
-        return self._earlier[key]
+        path = folder / f"events.out.tfevents.{second:010d}.streamprof.{key}"
+        try:
+            with atomic_output(path) as file:
+                write(file)
+        except BaseException:
+            with suppress(OSError):
+                folder.rmdir()  # only if it is empty
+            raise
+        if earlier:
+            earlier.unlink(missing_ok=True)
+        self._earlier[key] = path
+        return path
 
     def _new_folder(self, name: str) -> Path:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)

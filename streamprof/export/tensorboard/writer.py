@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import Any
+from typing import IO, Any
 
-from streamprof.base.files import dump_json, writing
+from streamprof.base.files import SCRATCH, dump_json, writing
 from streamprof.base.paths import STDIN, display_name, stem
 from streamprof.base.text import encodable
 from streamprof.base.units import SECOND
@@ -67,7 +67,7 @@ class SessionWriter:
         return (self._began if began is None else began / SECOND) + (t - clock.start) / SECOND
 
     def _add(self, *events: Any) -> None:
-        with writing("a temporary file (TMPDIR sets the folder)"):
+        with writing(SCRATCH):
             self._pending.write(framed(*events))
 
     def _add_step(self, step: int, t: int, scalars: dict[str, float]) -> None:
@@ -112,19 +112,21 @@ class SessionWriter:
 
     def _write_out(self) -> Path:
         with writing(self._folder.path):
-            head = b""
             if self._file is None:
-                self._file, head = self._begin()
-            # Opened anew each time, since a thousand ranks would use up the descriptors.
-            with self._file.open("ab") as file:
-                file.write(head)
-                self._pending.seek(0)
-                shutil.copyfileobj(self._pending, file)
-            self._pending.seek(0)
-            self._pending.truncate()
+                self._file = self._begin()
+            else:  # opened anew each time, since a thousand ranks would use up the descriptors
+                with self._file.open("ab") as file:
+                    self._move_pending(file)
             return self._file
 
-    def _begin(self) -> tuple[Path, bytes]:
+    def _move_pending(self, file: IO[bytes], head: bytes = b"") -> None:
+        file.write(head)
+        self._pending.seek(0)
+        shutil.copyfileobj(self._pending, file)
+        self._pending.seek(0)
+        self._pending.truncate()
+
+    def _begin(self) -> Path:
         session, first = self._session, self.collector.live.clock.start
         hparams = dict(messages.flattened(session.hparams)) | dict(self._hparams)
         start = {
@@ -138,4 +140,5 @@ class SessionWriter:
         key = fingerprint(place, first, session.start_time_secs, sorted(hparams.items()))
         now = self._wall_time(first)
         record = messages.hparams_event(now, messages.START_TAG, start=start)
-        return self._folder.new_file(self._name, key), framed(messages.version_event(now), record)
+        head = framed(messages.version_event(now), record)
+        return self._folder.new_file(self._name, key, lambda file: self._move_pending(file, head))

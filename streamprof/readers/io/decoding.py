@@ -1,4 +1,4 @@
-"""Undoes compression and text encodings, one bounded block at a time.
+"""Undoes compression and byte-order marks, one bounded block at a time.
 
 An empty block means that a growing input has nothing new yet. Every stage passes it on.
 """
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Protocol
 
+from streamprof.base.errors import InputError
 from streamprof.base.files import zstd_module
 from streamprof.events import Anomaly
 
@@ -122,32 +123,25 @@ def _zeros_apart(blocks: Blocks, report: Report) -> Blocks:
         yield bytes(zeros)
 
 
-def _text_encoding(first: bytes) -> str | None:
-    if first.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(first) == 4 and first[0] in b"{[<\r\n " and first[1] == first[3] == 0 and first[2]:
-        return "utf-16-le"
-    if len(first) == 4 and first[1] in b"{[<\r\n " and first[0] == first[2] == 0 and first[3]:
-        return "utf-16-be"
-    return None
-
-
-def _transcoded(blocks: Blocks, encoding: str) -> Blocks:
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+def _from_utf16(blocks: Blocks, name: str) -> Blocks:
+    """Half a character at the end is dropped, and the reader tells of the cut."""
+    decoder = codecs.getincrementaldecoder("utf-16")()
     for block in blocks:
-        text = decoder.decode(block)
+        try:
+            text = decoder.decode(block)
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"{name} starts as UTF-16 but is not ({error.reason}); save it as UTF-8"
+            ) from error
         if text or not block:
             yield text.encode()
-    if rest := decoder.decode(b"", final=True):
-        yield rest.encode()
 
 
 class Decoded:
     """The plain UTF-8 or binary content of a stream of blocks."""
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks, name: str = "the input") -> None:
+        self._name = name
         self.anomalies: list[Anomaly] = []  # whole once the blocks are exhausted
         self.is_as_stored = True
         self.blocks = self._unwrap(blocks, MAX_WRAPPERS)
@@ -164,14 +158,14 @@ class Decoded:
             return
         whole = itertools.chain([first], blocks)
         codec = _codec(first[:4]) if wrappers else None
-        encoding = _text_encoding(first[:4])
-        self.is_as_stored &= not (codec or encoding)
+        is_utf16 = first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        self.is_as_stored &= not (codec or is_utf16)
         if codec:
             report = self.anomalies.append
             pieces = _small_pieces(_zeros_apart(whole, report))
             yield from self._unwrap(_inflated(pieces, *codec, report), wrappers - 1)
-        elif encoding:
-            yield from _transcoded(whole, encoding)
+        elif is_utf16:
+            yield from _from_utf16(whole, self._name)
         else:
             if first := first.removeprefix(codecs.BOM_UTF8):
                 yield first

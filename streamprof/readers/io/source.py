@@ -43,7 +43,7 @@ class Source:
     def __init__(self, name: str, blocks: Blocks, file: IO[bytes] | None = None) -> None:
         self.name = name
         self._file = file
-        self._decoded = Decoded(blocks)
+        self._decoded = Decoded(blocks, name)
         self._head_blocks: list[bytes] = []
         self._read_ahead: IO[bytes] | None = None
         self.head = b""

@@ -1,4 +1,4 @@
-"""The parts of TensorBoard's messages that scalars and the HParams plugin use."""
+"""Makes and reads the messages of schemas/tensorboard.proto."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamprof.base.files import dump_json
-from streamprof.base.protos import message_classes
+from streamprof.base.protos import message_class
 from streamprof.base.text import encodable
 
 HPARAMS_PLUGIN, SCALARS_PLUGIN, OUR_PLUGIN = "hparams", "scalars", "streamprof"
@@ -19,72 +19,9 @@ STATUSES = ("unknown", "success", "failure", "running")  # by their number
 FLOAT32, FLOAT64 = 1, 2
 HPARAM_TYPES = {"string_value": 1, "bool_value": 2, "number_value": 3}
 
-_CLASSES = message_classes(
-    "streamprof_tensorboard",
-    {
-        "Event": [
-            "double wall_time = 1",
-            "int64 step = 2",
-            "string file_version = 3",
-            "Summary summary = 5",
-        ],
-        "Summary": ["repeated SummaryValue value = 1"],
-        "SummaryValue": [
-            "string tag = 1",
-            "oneof value: float simple_value = 2",
-            "oneof value: Tensor tensor = 8",
-            "Metadata metadata = 9",
-        ],
-        "Metadata": ["Plugin plugin_data = 1"],
-        "Plugin": ["string plugin_name = 1", "bytes content = 2"],
-        "Tensor": [
-            "int32 dtype = 1",
-            "Shape tensor_shape = 2",
-            "bytes tensor_content = 4",
-            "repeated float float_val = 5",
-            "repeated double double_val = 6",
-        ],
-        "Shape": ["repeated Dimension dim = 2"],
-        "Dimension": ["int64 size = 1"],
-        "HParamsData": [
-            "int32 version = 1",
-            "oneof data: Experiment experiment = 2",
-            "oneof data: SessionStart start = 3",
-            "oneof data: SessionEnd end = 4",
-        ],
-        "SessionStart": [
-            "map<string, Value> hparams = 1",
-            "string model_uri = 2",
-            "string monitor_url = 3",
-            "string group_name = 4",
-            "double start_time_secs = 5",
-        ],
-        "SessionEnd": ["int32 status = 1", "double end_time_secs = 2"],
-        "Value": [
-            "oneof kind: double number_value = 2",
-            "oneof kind: string string_value = 3",
-            "oneof kind: bool bool_value = 4",
-        ],
-        "Experiment": [
-            "string description = 1",
-            "double time_created_secs = 3",
-            "repeated HParamInfo hparam_infos = 4",
-            "repeated MetricInfo metric_infos = 5",
-        ],
-        "HParamInfo": [
-            "string name = 1",
-            "int32 type = 4",
-            "oneof domain: Values domain_discrete = 5",
-            "oneof domain: Interval domain_interval = 6",
-            "bool differs = 7",
-        ],
-        "Values": ["repeated Value values = 1"],
-        "Interval": ["double min_value = 1", "double max_value = 2"],
-        "MetricInfo": ["MetricName name = 1"],
-        "MetricName": ["string group = 1", "string tag = 2"],
-    },
-)
-Event, HParamsData, Value = _CLASSES["Event"], _CLASSES["HParamsData"], _CLASSES["Value"]
+Event = message_class("tensorboard.Event")
+HParamsData = message_class("tensorboard.HParamsData")
+Value = message_class("tensorboard.Value")
 
 _EXACT = 2**53  # a double holds every integer below this
 

@@ -140,10 +140,10 @@ class Program:
                 allocation.buffers.append(buffer)
 
     def _stand_in(self, name: str) -> Any:
-        from streamprof.readers.xla.messages import classes
+        from streamprof.readers.xla.messages import xla_class
 
         self.repairs["unknown_instruction"] += 1
-        return classes()["Instruction"](name=name)
+        return xla_class("Instruction")(name=name)
 
     def in_space(self, space: int) -> list[Allocation]:
         """A memory space's allocations. Thread-local ones live on a stack, not in the heap."""

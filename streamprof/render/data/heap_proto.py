@@ -1,11 +1,10 @@
-"""The heap view as XProf's `PreprocessResult`. schemas/heap.proto has the same fields."""
+"""The heap view as XProf's `PreprocessResult`, which schemas/heap.proto describes."""
 
-from functools import cache
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from streamprof.base.protos import message_classes
+from streamprof.base.protos import message_class
 from streamprof.base.text import encodable
 from streamprof.render.svg.drawing import SERIES
 from streamprof.snapshot import Snapshot
@@ -13,87 +12,6 @@ from streamprof.snapshot.heap import FOLDED_ID, Block, HeapObject, HeapView, Ind
 
 MIB = 2**20
 _INT32_MAX = 2**31 - 1
-
-PACKAGE = "streamprof.heap"
-FIELDS = {
-    "PreprocessResult": [
-        "repeated double heap_sizes = 1",
-        "repeated double unpadded_heap_sizes = 2",
-        "repeated HeapObject max_heap = 3",
-        "repeated HeapObject max_heap_by_size = 4",
-        "map<int32, BufferSpan> logical_buffer_spans = 5",
-        "repeated int32 max_heap_to_by_size = 6",
-        "repeated int32 by_size_to_max_heap = 7",
-        "string module_name = 8",
-        "string entry_computation_name = 9",
-        "double peak_heap_mib = 10",
-        "double peak_unpadded_heap_mib = 11",
-        "int32 peak_heap_size_position = 12",
-        "double entry_computation_parameters_mib = 13",
-        "double non_reusable_mib = 14",
-        "double maybe_live_out_mib = 15",
-        "repeated BufferAllocation indefinite_lifetimes = 16",
-        "string allocation_timeline = 17",
-        "double total_buffer_allocation_mib = 18",
-        "double indefinite_buffer_allocation_mib = 19",
-        "repeated string hlo_instruction_names = 20",
-        "double max_scoped_vmem_allocation_mib = 21",
-        "string max_scoped_vmem_instruction_name = 22",
-        "repeated BufferBlock buffer_blocks = 23",
-        "uint32 events_per_bucket = 1001",
-        "optional bool complete = 1002",
-        "map<string, uint32> anomalies = 1003",
-    ],
-    "HeapObject": [
-        "oneof color: int32 numbered = 1",
-        "oneof color: string named = 2",
-        "string label = 3",
-        "int32 logical_buffer_id = 4",
-        "double logical_buffer_size_mib = 5",
-        "double unpadded_shape_mib = 6",
-        "string instruction_name = 7",
-        "string shape_string = 8",
-        "string tf_op_name = 9",
-        "string group_name = 10",
-        "string op_code = 11",
-        "SourceInfo source_info = 12",
-    ],
-    "SourceInfo": ["string file_name = 1", "int32 line_number = 2", "string stack_frame = 3"],
-    "BufferSpan": ["int32 start = 1", "int32 limit = 2"],
-    "BufferAllocation": [
-        "int64 id = 1",
-        "double size_mib = 2",
-        "repeated string attributes = 3",
-        "repeated LogicalBuffer logical_buffers = 4",
-        "string common_shape = 5",
-    ],
-    "LogicalBuffer": [
-        "int64 id = 1",
-        "string shape = 2",
-        "double size_mib = 3",
-        "string hlo_name = 4",
-        "repeated int64 shape_index = 5",
-    ],
-    "BufferBlock": [
-        "int32 logical_buffer_id = 1",
-        "string name = 2",
-        "double offset = 3",
-        "double size = 4",
-        "int32 start_step = 5",
-        "int32 end_step = 6",
-        "string tf_op_name = 7",
-        "string category = 8",
-        "SourceInfo source_info = 9",
-        "string shape_string = 10",
-        "double unpadded_size = 11",
-        "string color = 12",
-    ],
-}
-
-
-@cache
-def result_class() -> Any:
-    return message_classes(PACKAGE, FIELDS)["PreprocessResult"]
 
 
 def heap_binary(view: HeapView, snapshot: Snapshot) -> bytes:
@@ -113,7 +31,7 @@ def _message(view: HeapView, snapshot: Snapshot) -> Any:
     objects = [_object(number, held) for number, held in enumerate(view.objects)]
     order = view.size_order()
     # Our own fields appear only when they have news, so that XProf's JSON parser takes the rest.
-    message = result_class()(
+    message = message_class("heap.PreprocessResult")(
         heap_sizes=[size / MIB for size in view.sizes],
         unpadded_heap_sizes=[size / MIB for size in view.unpadded_sizes],
         hlo_instruction_names=map(encodable, view.point_names),

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from streamprof import ops
-from tests.support import SHARED, check_reader, cli, expected, sample
+from tests.support import check_reader, cli, expected, sample
 
 PROFILE = "megengine/convnet.graph_profile"
 FIGURES = ("time", "computation", "memory", "flops", "bandwidth")
-QUERIES = expected(PROFILE)["queries"] if SHARED.is_dir() else []
+QUERIES = expected(PROFILE)["queries"]
 
 
 def run(*flags):

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from streamprof.readers.xla.messages import classes
+from streamprof.readers.xla.messages import xla_class
 
 DATA = Path(__file__).parents[2] / "data" / "xla"
 ALLOC, FREE, SHARE = 0, 1, 2
@@ -23,7 +23,7 @@ def array(*extents, element_type=F32, **layout):
 
 class ModuleBuilder:
     def __init__(self, name="jit_f"):
-        self.hlo = classes()["HloProto"]()
+        self.hlo = xla_class("HloProto")()
         self.hlo.hlo_module.name, self.hlo.hlo_module.entry_computation_name = name, "main"
         self.main = self.hlo.hlo_module.computations.add(name="main", id=1)
         self.assignment = self.hlo.buffer_assignment
@@ -115,13 +115,15 @@ def random_module(seed):
 
 def write_capture(path, records=(), modules=()):
     """A record is its nanoseconds, its thread, whether it allocates, and its stats."""
-    make = classes()
-    host, metadata = make["XPlane"](name="/host:CPU"), make["XPlane"](name="/host:metadata")
+    host, metadata = (
+        xla_class("XPlane")(name="/host:CPU"),
+        xla_class("XPlane")(name="/host:metadata"),
+    )
     host.event_metadata[1].name = "MemoryAllocation"
     host.event_metadata[2].name = "MemoryDeallocation"
     lines, keys = {}, {}
     for t, thread, allocates, stats in records:
-        line = lines.setdefault(thread, make["XLine"](id=thread))
+        line = lines.setdefault(thread, xla_class("XLine")(id=thread))
         event = line.events.add(metadata_id=1 if allocates else 2, offset_ps=t * 1000)
         for name, value in {"allocator_name": "gpu_bfc", **stats}.items():
             key = keys.setdefault(name, len(keys) + 1)
@@ -135,7 +137,7 @@ def write_capture(path, records=(), modules=()):
         content = module.hlo.SerializeToString()
         metadata.event_metadata[-key].stats.add(metadata_id=1, bytes_value=content)
     planes = [plane.SerializeToString() for plane in (metadata, host)]
-    path.write_bytes(make["XSpace"](planes=planes).SerializeToString())
+    path.write_bytes(xla_class("XSpace")(planes=planes).SerializeToString())
     return path
 
 

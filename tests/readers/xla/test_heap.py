@@ -7,7 +7,7 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from streamprof.render.data import heap_proto
+from streamprof.base.protos import message_class
 from tests.readers.xla.modules import (
     ALLOC,
     DATA,
@@ -20,7 +20,7 @@ from tests.readers.xla.modules import (
     one_buffer_module,
     random_module,
 )
-from tests.support import ROOT, check_reader, cli, cli_process, expected, gzipped, sample
+from tests.support import check_reader, cli, cli_process, expected, gzipped, sample
 
 CPU = ("control_flow", "convnet", "mlp", "no_temps", "transformer", "transformer_deep")
 TPU = ("capture_jit_f", "control_flow", "convnet", "mlp", "narrow_types", "padded_attention")
@@ -134,24 +134,12 @@ def test_the_full_table_has_every_object_allocation_and_point():
 def test_the_binary_and_json_files_hold_the_printed_result(tmp_path):
     binary, text = tmp_path / "heap.pb", tmp_path / "heap.json"
     printed = heap(CONTROL_FLOW, 0, "-o", binary, "-o", text)
-    assert MessageToDict(heap_proto.result_class().FromString(binary.read_bytes())) == printed
+    assert (
+        MessageToDict(message_class("heap.PreprocessResult").FromString(binary.read_bytes()))
+        == printed
+    )
     assert json.loads(text.read_bytes()) == printed
     assert cli("heap", CONTROL_FLOW, "-o", tmp_path / "heap.png").status == 2
-
-
-def test_the_schema_file_equals_the_run_time_description():
-    schema = re.sub(r"//.*", "", (ROOT / "schemas" / "heap.proto").read_text(encoding="utf-8"))
-    schema = re.sub(
-        r"oneof (\w+) \{([^}]*)\}",
-        lambda m: "".join(f"oneof {m[1]}: {f.strip()};" for f in m[2].split(";")[:-1]),
-        schema,
-    )
-    messages = {
-        name: [declaration.strip() for declaration in body.split(";")[:-1]]
-        for name, body in re.findall(r"message (\w+) \{([^}]*)\}", schema)
-    }
-    assert messages == heap_proto.FIELDS
-    assert f"package {heap_proto.PACKAGE};" in schema
 
 
 def test_the_picture_has_its_four_parts_and_keeps_names_as_text(tmp_path):
