@@ -4,10 +4,12 @@ import sys
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from streamprof.base.files import write_atomically
 from streamprof.base.units import SECOND, format_size, parse_time
 from streamprof.cli import common
 from streamprof.handlers.operators.query import GROUPINGS, REDUCTIONS, Query, parse_order
@@ -222,8 +224,7 @@ def command(
     if form == "json":
         common.print_json(result)
     elif form == "csv":
-        sys.stdout.buffer.write(render.operators_csv(layout.sides(result)).encode())
-        sys.stdout.buffer.flush()
+        write_atomically(Path("-"), render.operators_csv(layout.sides(result)).encode())
     else:
         _print_text(result, snapshot, layout)
     tell(*(f"streamprof: note: {note}" for note in result.notes))

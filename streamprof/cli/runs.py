@@ -1,10 +1,11 @@
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from streamprof.base.files import write_atomically
 from streamprof.base.text import printable
 from streamprof.cli import common
 from streamprof.cli import folders as many
@@ -94,7 +95,7 @@ def command(
     if as_json:
         common.print_json(result)
     elif as_csv:
-        sys.stdout.write(runs_csv(result))
+        write_atomically(Path("-"), runs_csv(result).encode())
         if fit or capacity is not None:
             tell(*(line for each in result.fits for line in fit_lines(each)), *result.notes)
     else:
