@@ -5,6 +5,7 @@ FINDINGS = (
     "streamprof.predict.whatif.handler:OptionsHandler",
     "streamprof.findings.oom.verdict:FailedRequests",
     "streamprof.findings.leaks.handler:LeakHandler",
+    "streamprof.findings.pile_up:PileUpHandler",
     "streamprof.findings.leaks.forecast:Forecast",
     "streamprof.findings.held.handler:HeldHandler",
     "streamprof.findings.padding:PaddingHandler",

@@ -28,13 +28,14 @@ def fold_counters(scope: str) -> str:
 class ScopeNode:
     """One path of scopes."""
 
-    __slots__ = ("accounts", "depth", "name", "parent", "path")
+    __slots__ = ("accounts", "depth", "finishes", "name", "parent", "path")
 
     def __init__(self, name: str, path: str, parent: ScopeNode | None) -> None:
         self.name = name
         self.path = path
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
+        self.finishes = 0  # counted only for an outermost scope
         self.accounts: dict[str, ScopeAccount] = {}  # by device
 
 
@@ -53,6 +54,13 @@ class ScopeStacks(Handler):
     def named(self, path: str) -> ScopeNode:
         """The node of a path that an event spells out."""
         return self._nodes.get(path) or self._remember(path, "", path, None)
+
+    def times_left(self, path: str) -> int:
+        """How often the outermost scope of that path has been closed, as far as is remembered."""
+        node = self._nodes.get((self.root, path)) or self._nodes.get(
+            (self.root, path.partition("/")[0])
+        )
+        return node.finishes if node else 0
 
     def on_scope(self, event: Scope) -> None:
         parent = self.innermost.get(event.tid, self.root)
@@ -85,6 +93,7 @@ class ScopeStacks(Handler):
         self._open -= top.depth - node.parent.depth
         if node.parent is self.root:
             del self.innermost[event.tid]
+            node.finishes += not event.detail
         else:
             self.innermost[event.tid] = node.parent
 

@@ -59,14 +59,21 @@ class Snapshot(Struct):
     checks: list[Check] = []
     given_capacity: int | None = None  # by the user
 
-    def capacity_of(self, device: str) -> int | None:
-        """The bytes that a device is held to: those that the user gave, or else its own.
+    @property
+    def is_plan(self) -> bool:
+        """Whether it is a compiled program, which runs once, and not a run without times."""
+        is_run = any(d.reserved or d.steps for d in self.devices.values())
+        return self.clock == "point" and not is_run
 
-        Beside an accelerator that holds tensors, the given size is not meant for the host.
-        """
+    def is_scarce(self, device: str) -> bool:
+        """Whether it is an accelerator, or the host where no accelerator holds tensors."""
         accelerators = (d for name, d in self.devices.items() if is_accelerator(name))
-        is_meant = is_accelerator(device) or not any(d.peak.bytes for d in accelerators)
-        return (self.given_capacity if is_meant else None) or self.devices[device].capacity
+        return is_accelerator(device) or not any(d.peak.bytes or d.coverage for d in accelerators)
+
+    def capacity_of(self, device: str) -> int | None:
+        """The bytes that a device is held to: those that the user gave, or else its own."""
+        given = self.given_capacity if self.is_scarce(device) else None
+        return given or self.devices[device].capacity
 
     def room_on(self, device: str) -> int | None:
         """What tensors can take: the capacity, or less where a failed request has shown that."""

@@ -25,6 +25,7 @@ FIGURE_LABELS = {
     "peak": "Peak",
     "peak_after": "Peak after the change",
     "step_peak": "Highest peak of a step",
+    "rounding": "Of it, the rounding to whole blocks",
     "idle": "Idle at the peak",
     "view": "What one view shows",
 }
@@ -51,6 +52,7 @@ class Growth(Struct, omit_defaults=True):
     steps: int = 0
     period: int | None = None  # the length of a step that was inferred
     sites: int = 1  # that share the growth
+    per: str = "step"  # or "second", where a sampled log has no steps
 
 
 class Moment(Struct, omit_defaults=True):
@@ -92,6 +94,7 @@ class Finding(Struct):
     callers: list[str] = []  # of the line that made the first of `tensors`
     growth: Growth | None = None
     stored_in: str | None = None  # the function of `stored_at`
+    stored_from: str | None = None  # the user's line that called it
     keeper_path: str | None = None  # from the keeper all the way to one tensor
     failure: int | None = None  # its place in the device's `ooms`
     stream: int | None = None

@@ -176,7 +176,7 @@ def test_the_forecast_takes_the_size_of_the_device_from_the_trace():
     story = loop(20, keep(MIB))
     story.events.insert(0, DeviceInfo("cuda:0", capacity=GIB))
     assert story.findings()[0].steps_to_oom == (GIB - story.peak) // MIB
-    assert story.findings(capacity=MIB)[0].steps_to_oom == 0
+    assert story.findings("leak", capacity=MIB)[0].steps_to_oom == 0
 
 
 def test_without_step_marks_the_period_is_inferred_and_the_finding_says_so():
@@ -200,7 +200,13 @@ def test_the_forecast_for_torch_cat_counts_the_old_tensor_beside_the_new(marks):
 
 
 def test_without_step_marks_a_models_growing_cache_is_no_leak():
-    assert leaks(loop(30, growing_history("model/attention"), marks=False)) == []
+    keys_and_values = both(growing_history("keys"), growing_history("values"))
+    assert leaks(loop(30, keys_and_values, marks=False)) == []
+    story = loop(30, growing_history("cache"), marks=False)
+    for event in story.events:
+        if getattr(event, "scope", None) == "cache":
+            event.category = "kv_cache"
+    assert leaks(story) == []
 
 
 def test_the_evidence_gives_the_peak_that_was_reached_and_the_largest_tensor():

@@ -2,7 +2,9 @@
 
 from streamprof.base.units import format_size, plural
 from streamprof.findings.diagnosis import Words, wording
+from streamprof.findings.held.reach import Reach, is_compiled
 from streamprof.findings.held.uses import Saving, UseBooks
+from streamprof.findings.leaks.passes import PassLog
 from streamprof.findings.sites import callers, sites_of
 from streamprof.findings.words import about_tensor, called_from, site_name, when
 from streamprof.ledger.handler import Handler
@@ -16,6 +18,14 @@ SITES_SHOWN = 3
 LEAST_SAVING = 0.04  # of the peak
 LEAST_JOINT_SAVING = 0.15
 
+_GROWTH = ("leak", "pile_up")
+_NO_USES = (
+    "the input does not say when tensors are used. Record in full with streamprof run, or write "
+    "`use` events."
+)
+_COMPILED = (
+    "compiled kernels read tensors unseen. To check this, record once with TORCHDYNAMO_DISABLE=1."
+)
 _ADVICE = {
     "reference": "Drop the last reference right after the last use: del the variable, or pass the "
     "result on without naming it.",
@@ -27,34 +37,43 @@ _ADVICE = {
 
 
 class HeldHandler(Handler):
-    def __init__(self, live: LiveState, uses: UseBooks) -> None:
+    def __init__(self, live: LiveState, uses: UseBooks, passes: PassLog) -> None:
         self._live = live
         self._uses = uses
+        self._passes = passes
 
     def report(self, snapshot: Snapshot) -> None:
-        if self._live.saw_use:
-            snapshot.checks.append(Check("held_too_long", "Held too long"))
-        elif snapshot.clock != "point":
-            gap = (
-                "the input does not say when tensors are used. Record with streamprof run, or "
-                "write `use` events."
+        gap = ""
+        if not self._live.saw_use or snapshot.sampled:
+            gap = _NO_USES
+        elif any(map(is_compiled, snapshot.devices.values())):
+            gap = _COMPILED
+        if not snapshot.is_plan or self._live.saw_use:
+            snapshot.checks.append(
+                Check("held_too_long", "Held too long", "none" if gap else "full", gap)
             )
-            snapshot.checks.append(Check("held_too_long", "Held too long", "none", gap))
         over = snapshot.session is not None and snapshot.session.status == "success"
-        for device, uses in self._uses.devices.items():
-            leaks = [f for f in snapshot.findings if f.kind == "leak" and f.device == device.name]
-            savings = [s for s in uses.savings(run_is_over=over) if not _is_leaked(s, leaks)]
+        for device, uses in () if gap else self._uses.devices.items():
+            grown = [f for f in snapshot.findings if f.kind in _GROWTH and f.device == device.name]
+            reach = Reach(device, self._live.stacks, self._passes)
+            savings = [
+                saving
+                for saving in uses.savings(run_is_over=over)
+                if saving.peak < device.peak_bytes
+                and not _has_grown(saving, grown)
+                and reach.covers(saving)
+            ]
             for saving in _worth_showing(savings, device.peak_bytes):
-                snapshot.findings.append(_finding(snapshot, device, saving, self._live.stacks))
+                finding = _finding(snapshot, device, saving, self._live.stacks)
+                if finding.cause == "many_sites" and reach.is_without_gradients(saving):
+                    finding.cause = "reference"
+                snapshot.findings.append(finding)
 
 
-def _is_leaked(saving: Saving, leaks: list[Finding]) -> bool:
-    """A leak's tensors lie idle too, and one finding is enough for them."""
-    if not leaks:
-        return False
-    if saving.site is None or any(saving.site == (f.scope, f.line or "") for f in leaks):
-        return True
-    return len({tensor.step for tensor, _ in saving.idle}) > 2
+def _has_grown(saving: Saving, grown: list[Finding]) -> bool:
+    """A leak's or a pile's tensors lie idle too, and one finding is enough for them."""
+    sites = {(site.scope, site.line) for finding in grown for site in finding.sites}
+    return bool(grown) and (saving.site is None or saving.site in sites)
 
 
 def _worth_showing(savings: list[Saving], peak: int) -> list[Saving]:

@@ -17,9 +17,10 @@ class Forecast(Rule):
             if not leaks:
                 continue
             peak, limit = _step_peak(device), snapshot.capacity_of(name)
-            steps = None if limit is None else _steps_left(device, leaks, peak, limit)
+            lasting = [leak for leak in leaks if leak.peak_after is None]  # no collector frees it
+            steps = _steps_left(device, lasting, peak, limit) if limit and lasting else None
             for leak in leaks:
-                leak.steps_to_oom = steps
+                leak.steps_to_oom = steps if leak in lasting else None
                 leak.figures |= {"step_peak": peak} | ({"capacity": limit} if limit else {})
                 if leak.t is None:  # it was saved as words, which end in the forecast
                     leak.evidence[-1:] = [forecast_line(leak)]
@@ -38,7 +39,9 @@ def _steps_left(device: Device, leaks: Sequence[Finding], peak: int, capacity: i
     rate = _rate(leaks)
     finished = device.steps[-2:-1]
     # The step under way may not have come to its peak yet.
-    highest = max([peak, *(row.peak_bytes + rate for row in finished)])
+    rounding = sum(leak.figures.get("rounding", 0) for leak in leaks)  # which no peak includes
+    asked = round(rate * (1 - rounding / max(sum(leak.bytes for leak in leaks), 1)))
+    highest = max([peak, *(row.peak_bytes + asked for row in finished)]) + rounding
     steps = (capacity - highest) // rate
     if copied := [leak for leak in leaks if _is_held_twice(device, leak)]:
         resting = max([device.live_bytes, *(row.end_bytes for row in finished)])

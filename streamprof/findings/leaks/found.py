@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from streamprof.base.text import OTHER
 from streamprof.findings.sites import MOST_SITES, callers
+from streamprof.handlers.pools import BLOCK_ALIGNMENT
 from streamprof.ledger.stacks import StackTable
 from streamprof.ledger.tensor import Tensor
 from streamprof.snapshot.findings import Finding, Growth, Site
@@ -25,6 +26,17 @@ class Leak(NamedTuple):
     rate: float  # bytes a step
     growth: Growth
     example: Tensor
+    asked: float = 1  # the share of its bytes that was requested; the rest fills up blocks
+
+
+def taken(tensor: Tensor) -> int:
+    """With the allocator's rounding, where the input shows its block: a scalar takes 512 bytes."""
+    block, size = tensor.event.block, tensor.size
+    return (
+        size
+        if block is None
+        else max(min(block, -(-size // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT), size)
+    )
 
 
 def without_numbers(scope: str) -> str:
@@ -67,6 +79,7 @@ def finding_of(kind: str, leaks: Sequence[Leak], t: int, stacks: StackTable) -> 
     # Of a graph's tensors, the one made last holds the others.
     example = max((leak.example for leak in leaks), key=lambda tensor: tensor.serial)
     cause = "replaced" if growth.pattern == "replaced" else None
+    rounding = round(sum(leak.bytes * (1 - leak.asked) for leak in leaks))
     return Finding(
         kind,
         example.device.name,
@@ -78,6 +91,7 @@ def finding_of(kind: str, leaks: Sequence[Leak], t: int, stacks: StackTable) -> 
         t=t,
         sites=[Site(s.scope, s.line, s.bytes, _whole(s.rate)) for s in leaks[:MOST_SITES]],
         tensors=[example.info()],
+        figures={"rounding": rounding} if rounding else {},
         cause=cause or ("many_sites" if len(leaks) > 1 else None),
         callers=callers(example, stacks),
         growth=replace(growth, sites=sum(leak.growth.sites for leak in leaks)),

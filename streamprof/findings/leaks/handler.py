@@ -1,12 +1,17 @@
 """Sites whose retained bytes grow step after step."""
 
+from collections import Counter
+
 from streamprof.base.units import plural
 from streamprof.findings.diagnosis import wording
-from streamprof.findings.leaks.found import Leak, by_site, finding_of
+from streamprof.findings.leaks.found import Leak, without_numbers
 from streamprof.findings.leaks.growth import FEWEST_STEPS
 from streamprof.findings.leaks.keepers import Keepers
 from streamprof.findings.leaks.marked import MarkedLeaks
+from streamprof.findings.leaks.passes import PassLog
 from streamprof.findings.leaks.retention import Retention
+from streamprof.findings.leaks.series import FEWEST_PERIODS
+from streamprof.findings.leaks.unmarked import UnmarkedGrowth, Window
 from streamprof.findings.leaks.words import leak_words
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.index import LiveIndex
@@ -15,61 +20,106 @@ from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.findings import Check
 
+_LONG_STEP = 4  # times the tensors of the longest one before it: then it holds a loop of its own
+_MARK_STEPS = (
+    "Mark steps with streamprof.step() at the top of the loop, with the profiler's step(), or with "
+    "`step` events."
+)
+
 wording("leak")(leak_words)
 
 
 class LeakHandler(Handler):
     def __init__(
-        self, live: LiveState, index: LiveIndex, books: Retention, keepers: Keepers
+        self, live: LiveState, index: LiveIndex, books: Retention, keepers: Keepers, passes: PassLog
     ) -> None:
         self._live = live
         self._index = index
         self._books = books
         self._keepers = keepers
+        self._passes = passes
 
     def report(self, snapshot: Snapshot) -> None:
-        if snapshot.clock == "point":  # a compiled program, which runs once
+        if snapshot.is_plan:
             return
-        snapshot.checks.append(self._check())
-        marked, stacks = MarkedLeaks(self._books), self._live.stacks
-        inferred = self._books.marks <= 1  # a loop without an optimizer may be recorded as one step
+        snapshot.checks.append(self._check(snapshot))
+        if snapshot.sampled:
+            snapshot.findings += self._keepers.weighed_leaks()
+            return
+        marked = MarkedLeaks(self._books)
         for state in self._live.devices.values():
-            leaks = self._unmarked(snapshot, state) if inferred else marked.on_device(state)
-            shares, rest = self._keepers.share_out(leaks)
-            t = max((leak.example.event.t for leak in leaks), default=0)
-            for kept, held in shares.items():
-                snapshot.findings.append(kept.explain(finding_of("leak", held, t, stacks)))
-            snapshot.findings += [finding_of("leak", each, t, stacks) for each in by_site(rest)]
+            leaks = marked.on_device(state) if self._books.marks > 1 else []
+            known = {(leak.scope, leak.line) for leak in leaks}
+            inferred = [
+                x for x in self._unmarked(snapshot, state) if (x.scope, x.line) not in known
+            ]
+            for group in (*self._keepers.grouped(leaks), *self._keepers.grouped(inferred)):
+                t = max(leak.example.event.t for leak in group)
+                snapshot.findings.append(self._keepers.finding("leak", group, t))
 
-    def _check(self) -> Check:
+    def _check(self, snapshot: Snapshot) -> Check:
         marks = self._books.marks
-        if not marks:
+        if marks >= FEWEST_STEPS and not snapshot.sampled:
+            return Check("leak", "Leaks")
+        if snapshot.sampled and (marks >= FEWEST_STEPS or not marks):
             gap = (
-                "the input has no step marks, so only time windows were compared, and a leak may "
-                "be missed. Mark steps with streamprof.step() at the top of the loop, with the "
-                "profiler's step(), or with `step` events."
+                "only some steps were recorded in full, so a leak that began between them and "
+                "stayed small may be missed. Record without --light to be sure."
             )
             return Check("leak", "Leaks", "partial", gap)
-        if marks < FEWEST_STEPS:
+        if marks <= 1 and not snapshot.sampled and _has_a_loop(snapshot):
             gap = (
-                f"the input has {plural(marks, 'step')}, and a leak takes {FEWEST_STEPS} to show. "
-                "Record more steps."
+                "the input has no step marks, so only time windows were compared, and a leak may "
+                f"be missed. {_MARK_STEPS}"
             )
+            return Check("leak", "Leaks", "partial", gap)
+        if not marks:
+            gap = f"the input has no step marks, and shows no loop either. {_MARK_STEPS}"
             return Check("leak", "Leaks", "none", gap)
-        return Check("leak", "Leaks")
+        gap = (
+            f"the input has {plural(marks, 'step')}, and a leak takes {FEWEST_STEPS} to show. "
+            "Record more steps."
+        )
+        return Check("leak", "Leaks", "none", gap)
 
     def _unmarked(self, snapshot: Snapshot, state: DeviceState) -> list[Leak]:
-        from streamprof.findings.leaks.unmarked import UnmarkedLeaks
-
-        stacks, peak = self._live.stacks, snapshot.devices[state.name].peak
-        at_end = UnmarkedLeaks(snapshot, state.name, stacks, snapshot.t)
-        if at_end.is_worth_a_look() and (leaks := at_end.among(self._index.by_birth(state))):
-            return leaks
-        # A program that cleans up shows its leak at the peak, shortly before.
-        is_late = 5 * (snapshot.t - peak.t) <= snapshot.t - snapshot.start
+        """Of the whole run, or of its last step: an evaluation after training begins no other."""
+        books, device = self._books, snapshot.devices[state.name]
         is_over = snapshot.session is not None and snapshot.session.status == "success"
-        if is_late and (1 if is_over else 2) * state.live_bytes < peak.bytes:
-            at_peak = UnmarkedLeaks(snapshot, state.name, stacks, peak.t)
-            if at_peak.is_worth_a_look():
-                return at_peak.among(self._index.at_peak(state))
-        return []
+        window = Window(0, self._live.serial, snapshot.start, snapshot.t, is_over)
+        if books.marks > 1:
+            window = window._replace(first=books.step_serial, start=books.step_t)
+            is_long = window.last - window.first > _LONG_STEP * books.longest_step
+            if not (is_long or is_over or self._passes.now.phase == "evaluation"):
+                return []
+        at_end = UnmarkedGrowth(device, self._live, self._passes, window)
+        if at_end.is_worth_a_look():
+            tensors = list(self._index.by_birth(state).irange_key(window.first + 1))
+            if leaks := at_end.leaks(tensors):
+                return leaks
+        # A program that cleans up shows its leak at the peak, shortly before.
+        peak, rest = device.peak, state.live_bytes
+        is_late = 5 * (window.end - peak.t) <= window.end - window.start
+        if books.marks > 1:
+            is_clean = len(device.steps) > 1 and 2 * rest < device.steps[-2].end_bytes
+        else:
+            is_clean = (1 if is_over else 2) * rest < peak.bytes
+        if not (is_clean and (is_late or is_over)) or state.peak_serial <= window.first:
+            return []
+        window = window._replace(last=state.peak_serial, end=peak.t)
+        if not is_late and 2 * (self._live.serial - window.last) > window.last - window.first:
+            return []
+        at_peak = UnmarkedGrowth(device, self._live, self._passes, window)
+        if not at_peak.is_worth_a_look():
+            return []
+        return at_peak.leaks([t for t in self._index.at_peak(state) if t.serial > window.first])
+
+
+def _has_a_loop(snapshot: Snapshot) -> bool:
+    """Whether any place allocated often enough for a period to show."""
+    for device in snapshot.devices.values():
+        made = (chunk for chunk in device.flow.chunks if chunk.start > snapshot.start)
+        places = Counter((chunk.stack, without_numbers(chunk.scope)) for chunk in made)
+        if device.flow.folded or max(places.values(), default=0) >= FEWEST_PERIODS:
+            return not device.coverage
+    return False

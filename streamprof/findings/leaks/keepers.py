@@ -1,72 +1,120 @@
-"""What the recorder has found to keep tensors alive, and the sites that made those."""
+"""What the recorder has found to keep tensors alive, and the sites that made those.
 
+A keeper is evidence and no verdict: a dataset or a cache of keys and values has one too.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from streamprof.base.text import shorten
 from streamprof.events import Keeper
-from streamprof.findings.leaks.found import Leak
-from streamprof.findings.sites import SiteKey, site_key
+from streamprof.findings.leaks.found import Leak, by_site, finding_of
+from streamprof.findings.sites import callers, site_key, sites_of
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import Tensor
-from streamprof.snapshot.findings import Finding
+from streamprof.snapshot.findings import Finding, Growth
 
-MAX_KEEPERS = 256  # the latest ones
+MAX_SITES = 2**14  # the latest ones
+MAX_WEIGHED = 256
 MAX_TEXT = 1000
+MAX_KINDS = 16  # at one site
+
+_SiteKey = tuple[str, str, str]  # device, scope and line
+_Kind = tuple[str | None, int | None]  # dtype and dimensions
 
 
-class Kept:
-    """One keeper, with the newest tensor that it held of each site."""
+def _kind(tensor: Tensor) -> _Kind:
+    """One line of a library may make tensors for several keepers, such as logits and labels."""
+    shape = tensor.event.shape
+    return tensor.event.dtype, None if shape is None else len(shape)
 
-    def __init__(self, event: Keeper, t: int) -> None:
-        self.event, self.t = event, t
-        self.tensors: dict[tuple[str, SiteKey], Tensor] = {}  # by device and site
 
-    def holds(self, leak: Leak) -> bool:
-        return (leak.example.device.name, (leak.scope, leak.line)) in self.tensors or any(
-            tensor is leak.example for tensor in self.tensors.values()
-        )
+class _Weighed(NamedTuple):
+    """A keeper whose growth the recorder measured itself."""
 
-    def explain(self, finding: Finding) -> Finding:
-        event = self.event
-        texts = (event.keeper, event.stored_at, event.stored_in, event.path)
-        finding.keeper, finding.stored_at, finding.stored_in, finding.keeper_path = (
-            text and shorten(text, MAX_TEXT) for text in texts
-        )
-        kind = shorten(event.kinds[0], MAX_TEXT) if event.kinds else "container"
-        if (finding.cause, kind) != ("replaced", "container"):
-            finding.cause = kind
-        if event.view_bytes:
-            finding.figures["view"] = event.view_bytes
-        return finding
+    event: Keeper
+    t: int
+    tensors: list[Tensor]
 
 
 class Keepers(Handler):
     def __init__(self, live: LiveState) -> None:
         self._live = live
-        self._kept: dict[str, Kept] = {}
-
-    def __iter__(self) -> Iterator[Kept]:
-        """Those that hold the most come first."""
-        return iter(sorted(self._kept.values(), key=lambda kept: -(kept.event.bytes or 0)))
+        self._by_site: dict[_SiteKey, dict[_Kind, Keeper]] = {}
+        self._weighed: dict[str, _Weighed] = {}
 
     def on_keeper(self, event: Keeper) -> None:
-        live, name = self._live, shorten(event.keeper, MAX_TEXT)
-        kept = Kept(event, live.clock.now)
-        if earlier := self._kept.pop(name, None):
-            kept.tensors = earlier.tensors
-        for tensor in filter(None, map(live.tensors.get, event.ids)):
-            owner = tensor.owner or tensor
-            kept.tensors[owner.device.name, site_key(owner, live.stacks)] = owner
-        self._kept[name] = kept
-        if len(self._kept) > MAX_KEEPERS:
-            del self._kept[next(iter(self._kept))]
+        for field in ("keeper", "stored_at", "stored_in", "stored_from", "path"):
+            setattr(event, field, (text := getattr(event, field)) and shorten(text, MAX_TEXT))
+        found = filter(None, map(self._live.tensors.get, event.ids))
+        tensors = [tensor.owner or tensor for tensor in found]
+        for tensor in tensors:
+            key = self._key(tensor)
+            known = self._by_site[key] = self._by_site.pop(key, {})
+            earlier = known.pop(_kind(tensor), event)
+            # A later search finds the keeper again before it finds the storing line.
+            knew_more = earlier.keeper == event.keeper and earlier.stored_at and not event.stored_at
+            if len(known) < MAX_KINDS:
+                known[_kind(tensor)] = earlier if knew_more else event
+            if len(self._by_site) > MAX_SITES:
+                del self._by_site[next(iter(self._by_site))]
+        self._weigh(event, tensors)
 
-    def share_out(self, leaks: Sequence[Leak]) -> tuple[dict[Kept, list[Leak]], list[Leak]]:
-        """Each keeper's leaks, and those that have none."""
-        shares, rest = {}, list(leaks)
-        for kept in self:
-            if held := list(filter(kept.holds, rest)):
-                shares[kept] = held
-                rest = [leak for leak in rest if not kept.holds(leak)]
-        return shares, rest
+    def _weigh(self, event: Keeper, tensors: list[Tensor]) -> None:
+        if earlier := self._weighed.pop(event.keeper, None):
+            tensors = [each for each in tensors if each.event.stack is not None] or earlier.tensors
+            if event.bytes_per_step is None:
+                event.bytes_per_step = earlier.event.bytes_per_step
+        self._weighed[event.keeper] = _Weighed(event, self._live.clock.now, tensors[:MAX_WEIGHED])
+        if len(self._weighed) > MAX_WEIGHED:
+            del self._weighed[next(iter(self._weighed))]
+
+    def _key(self, tensor: Tensor) -> _SiteKey:
+        return tensor.device.name, *site_key(tensor, self._live.stacks)
+
+    def of(self, leak: Leak) -> Keeper | None:
+        known = self._by_site.get(self._key(leak.example), {})
+        return known.get(_kind(leak.example)) or next(reversed(known.values()), None)
+
+    def grouped(self, leaks: Sequence[Leak]) -> list[list[Leak]]:
+        """All that one keeper holds is one finding's worth."""
+        shares: dict[str | None, list[Leak]] = defaultdict(list)
+        for leak in leaks:
+            keeper = self.of(leak)
+            shares[keeper.keeper if keeper else None].append(leak)
+        rest = shares.pop(None, [])
+        return [*shares.values(), *by_site(rest)]
+
+    def finding(self, kind: str, leaks: Sequence[Leak], t: int) -> Finding:
+        finding = finding_of(kind, leaks, t, self._live.stacks)
+        keeper = self.of(max(leaks, key=lambda leak: leak.rate))
+        return _explained(finding, keeper) if keeper else finding
+
+    def weighed_leaks(self) -> Iterator[Finding]:
+        """Those of a log that holds only some steps."""
+        for event, t, tensors in self._weighed.values():
+            if not event.bytes_per_step or event.device not in self._live.devices:
+                continue
+            finding = Finding("leak", event.device, event.bytes or 0, t=t, count=event.count)
+            finding.bytes_per_step = event.bytes_per_step
+            finding.growth = Growth("reported", per=shorten(event.per, 20))
+            finding.sites = sites_of(tensors, self._live.stacks)
+            for largest in sorted(tensors, key=lambda tensor: -tensor.size)[:1]:
+                finding.scope, line = site_key(largest, self._live.stacks)
+                finding.line, finding.tensors = line or None, [largest.info()]
+                finding.callers = callers(largest, self._live.stacks)
+            yield _explained(finding, event)
+
+
+def _explained(finding: Finding, event: Keeper) -> Finding:
+    finding.keeper, finding.keeper_path = event.keeper, event.path
+    finding.stored_at, finding.stored_in = event.stored_at, event.stored_in
+    finding.stored_from = event.stored_from
+    kind = shorten(event.kinds[0], MAX_TEXT) if event.kinds else "container"
+    if (finding.cause, kind) != ("replaced", "container"):
+        finding.cause = kind
+    if event.view_bytes:
+        finding.figures["view"] = event.view_bytes
+    return finding

@@ -155,4 +155,5 @@ def _leak(site: Site, trend: Trend) -> Leak:
     growth = Growth(
         "even" if trend.even else "uneven", trend.additions, trend.last - trend.first + 1
     )
-    return Leak(site.account.scope, site.line, trend.bytes, trend.rate, growth, site.example)
+    asked = max(1 - site.rounding / max(site.bytes, 1), 0)
+    return Leak(site.account.scope, site.line, trend.bytes, trend.rate, growth, site.example, asked)

@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 from streamprof.base.text import OTHER
 from streamprof.events import Step
+from streamprof.findings.leaks.found import taken
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import DeviceState, ScopeAccount, Tensor
 
 MAX_SITES = 2**14
 _MAX_RISES = 128
+_FEWEST_EMPTIED = 3  # tensors
 # Later than this, the books wait for so many tensors or steps, which keeps tiny steps cheap.
 _EVERY_STEP_UNTIL = 1024
 _SPACING = 128
@@ -39,6 +41,7 @@ class Site:
         self.example = example  # the largest that it has kept of its latest step
         self.example_born = -1
         self.bytes = 0
+        self.rounding = 0  # the part of those that only fills up blocks
         self.cohorts: dict[int, int] = {}  # live bytes, by the step that made them
 
         self.longest_life = 0  # in steps, of the tensors that it has freed
@@ -48,6 +51,7 @@ class Site:
 
         self.rises: list[Rise] = []  # since its bytes last fell
         self.earlier_high = 0  # the most bytes before that fall
+        self.was_emptied = False  # one step freed nearly all that many had left
 
     @property
     def lifetime(self) -> int:
@@ -72,6 +76,9 @@ class Site:
     def changed(self, step: int, size: int, tensors: int) -> None:
         if size < 0:
             self.earlier_high = max(self.earlier_high, self.bytes)
+            self.was_emptied |= (
+                tensors <= -_FEWEST_EMPTIED and 4 * (self.bytes + size) <= self.bytes
+            )
             self.rises.clear()
         else:
             self.rises.append(Rise(step, size, tensors))
@@ -86,6 +93,8 @@ class Retention(Handler):
         self._live = live
         self.marks = 0
         self.finished = 0  # the steps that the books cover
+        self.step_serial = self.step_t = 0  # where the step under way began
+        self.longest_step = 0  # in tensors, of the finished ones
         self.sites: dict[tuple[ScopeAccount, str], Site] = {}
         # By step: bytes from before the first step that it freed.
         self.older_freed: dict[DeviceState, deque[tuple[int, int]]] = defaultdict(
@@ -102,6 +111,9 @@ class Retention(Handler):
     def on_step(self, event: Step) -> None:
         self.marks += 1
         serial = self._live.serial
+        made, self.step_serial, self.step_t = serial - self.step_serial, serial, event.t
+        if made > self.longest_step and self.marks > 1:
+            self.longest_step = made
         if self.marks == 1:
             self._serial = serial
             self._live.settle()
@@ -121,7 +133,7 @@ class Retention(Handler):
 
     def survivor_freed(self, tensor: Tensor) -> None:
         if kept := self._kept.pop(tensor.serial, None):
-            self._deaths.append((kept[0], tensor.size, kept[1], self.marks - 1))
+            self._deaths.append((kept[0], taken(tensor), kept[1], self.marks - 1))
         elif tensor.serial <= self._serial:
             self._older[tensor.account.device] += tensor.size
 
@@ -144,13 +156,14 @@ class Retention(Handler):
             change[1] -= 1
         self._deaths.clear()
         for tensor in survivors:
-            size = tensor.size
+            size = taken(tensor)
             if not size or tensor.event.preexisting:
                 continue
             site = self._by_stack.get((tensor.account, tensor.event.stack)) or self._site(tensor)
             born = first + bisect_left(ends, tensor.serial)
+            site.rounding += size - tensor.size
             site.cohorts[born] = site.cohorts.get(born, 0) + size
-            if (born, size) > (site.example_born, site.example.size):
+            if (born, tensor.size) > (site.example_born, site.example.size):
                 site.example, site.example_born = tensor, born
             self._kept[tensor.serial] = site, born
             change = changes.setdefault(site, [0, 0])
@@ -188,5 +201,5 @@ class Retention(Handler):
             changes[site] -= size
         for tensor in self._live.owners(self._serial):
             if not tensor.event.preexisting and (known := self.sites.get(self._key(tensor))):
-                changes[known] += tensor.size
+                changes[known] += taken(tensor)
         return changes

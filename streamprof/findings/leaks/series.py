@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from statistics import median_low
 
+from streamprof.findings.leaks.found import Leak, taken
 from streamprof.findings.leaks.growth import keeps_pace
 from streamprof.ledger.tensor import Tensor
+from streamprof.snapshot.findings import Growth
 
 FEWEST_PERIODS = 8
 _LONGEST_CYCLE = 32  # tensors
@@ -19,31 +21,30 @@ class Series:
         self.line = line
         self.places = {(tensor.scope, tensor.event.stack) for tensor in tensors}
         self.held = sum(tensor.size for tensor in tensors)
-        # The share of all tensors that were made meanwhile, which a slow start does not skew.
-        self._share = (tensors[-1].serial - tensors[0].serial) / tensors[-1].serial
+        self.tensors, self.first, self.last = tensors, tensors[0], tensors[-1]
+        self.serials = self.last.serial - self.first.serial  # how many were made meanwhile
 
-        self._gather(_bursts_in_time(tensors))
-        self._is_steady = self._has_bursts() and keeps_pace(self.times, self.sizes, self.times[-1])
-        if not self._is_steady and (cycles := _cycles(tensors)):
-            self._gather(cycles)
-            self._is_steady = self._has_bursts()
+        # The order of allocations counts and not their times, which any stall would skew.
+        cycles = _cycles(tensors)
+        self._gather(cycles or _bursts(tensors))
+        self.is_steady = len(self.times) >= FEWEST_PERIODS and (
+            bool(cycles) or keeps_pace(self._firsts, self.sizes, self._firsts[-1])
+        )
 
     def _gather(self, bursts: list[list[Tensor]]) -> None:
         self.example = max(reversed(bursts[-1]), key=lambda tensor: tensor.size)
         self.times = [burst[0].event.t for burst in bursts]
-        self.sizes = [sum(tensor.size for tensor in burst) for burst in bursts]
+        self._firsts = [burst[0].serial for burst in bursts]
+        self.sizes = [sum(map(taken, burst)) for burst in bursts]
         # The first bursts may hold what was set up, and the last what is still in use.
         if usual := max(self.sizes[2:-1], default=0):
             set_up = 2 if self.sizes[1] > 2 * usual else int(self.sizes[0] > 2 * usual)
-            del self.times[:set_up], self.sizes[:set_up]
+            del self.times[:set_up], self._firsts[:set_up], self.sizes[:set_up]
             self.sizes[-1] = min(self.sizes[-1], usual)
         self._totals = [0, *accumulate(self.sizes)]
         self.bytes = self._totals[-1]
         self.span = self.times[-1] - self.times[0]
-        self.period = self.span // max(len(self.times) - 1, 1)
-
-    def _has_bursts(self) -> bool:
-        return len(self.times) >= FEWEST_PERIODS and self.period > 0
+        self.period = median_low([b - a for a, b in pairwise(self.times)] or [0])
 
     def added(self, start: int, end: int) -> int:
         first, last = (bisect_right(self.times, t) for t in (start, end))
@@ -54,18 +55,21 @@ class Series:
         mostly = 4 * self.sizes.count(usual) >= 3 * len(self.sizes)
         return usual if mostly else self.bytes / len(self.sizes)
 
-    def lasts(self, start: int, end: int) -> bool:
-        """Whether it grew steadily through much of that time, and up to its end."""
-        return (
-            self._is_steady
-            and (4 * self.span >= end - start or self._share >= 0.75)
-            and end - self.times[-1] <= max(2 * self.period, self.span // 20)
+    def leak(self) -> Leak:
+        rounds, example = len(self.times), self.example
+        growth = Growth(
+            "even" if len(set(self.sizes)) == 1 else "uneven", rounds, rounds, self.period
+        )
+        asked = self.held / sum(map(taken, self.tensors))
+        return Leak(
+            example.account.scope, self.line, self.bytes, self.rate(), growth, example, asked
         )
 
 
-def _bursts_in_time(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    gaps = [after.event.t - before.event.t for before, after in pairwise(tensors)]
-    pause = _typical(gaps) // 4
+def _bursts(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    gaps = [after.serial - before.serial for before, after in pairwise(tensors)]
+    typical = _typical(gaps)
+    pause = max(typical // 4, typical > 2)
     bursts = [[tensors[0]]]
     for gap, tensor in zip(gaps, tensors[1:], strict=True):
         if gap > pause:
@@ -81,11 +85,12 @@ def _typical(gaps: Sequence[int]) -> int:
 
 
 def _cycles(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """Where times are erratic, the order of allocations may still repeat exactly."""
+    """The rounds, if the order and sizes of allocations repeat exactly."""
     beats = [(b.serial - a.serial, b.size, b.name) for a, b in pairwise(tensors)]
     for length in range(1, min(_LONGEST_CYCLE, len(beats) // FEWEST_PERIODS) + 1):
         settled = beats[2 * length :]  # the first iterations may set things up
         if settled[length:] == settled[:-length]:
-            starts = range(len(tensors) % length + length, len(tensors), length)
+            skipped = length if beats[length:] != beats[:-length] else 0
+            starts = range(len(tensors) % length + skipped, len(tensors), length)
             return [tensors[start : start + length] for start in starts]
     return []

@@ -1,104 +1,65 @@
-"""Finds leaks in a run without step marks, from the live tensors and the timeline.
+"""Finds growth in a stretch without step marks, from the live tensors and the timeline.
 
-A leaking site has made its live tensors at regular times, which gives the period. The device's
-floor, its fewest live bytes in a window of time, must have risen by as much, or else the site is
-a queue. One pass through a model's layers looks much the same, and needs further evidence.
+A growing site has made its live tensors at regular times, which gives the period. The device's
+floor must have risen by as much, or else the site is a queue.
 """
 
-import re
-from collections import Counter, defaultdict
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
+from typing import NamedTuple
 
-from streamprof.findings.leaks.found import Leak, without_numbers
+from streamprof.findings.leaks.floor import Floor
+from streamprof.findings.leaks.found import Leak
+from streamprof.findings.leaks.loops import STATE, Loops
+from streamprof.findings.leaks.passes import PassLog
 from streamprof.findings.leaks.regrowth import regrown_leaks
 from streamprof.findings.leaks.series import FEWEST_PERIODS, Series
-from streamprof.ledger.stacks import StackTable
+from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import ScopeAccount, Tensor
-from streamprof.snapshot import Snapshot
-from streamprof.snapshot.findings import Growth
-from streamprof.snapshot.history import Timeline
+from streamprof.snapshot import Device
+from streamprof.snapshot.history import Chunk
 
-_MORE_THAN_LAYERS = 1000
 _CANDIDATES = 200
 _CHECKPOINTS = 5
-
-_BACKWARD = re.compile("backward", re.IGNORECASE)
-_PASS_SCOPE = re.compile(
-    r"forward|backward|fwd|bwd|layer|block|model|module|coder|checkpoint|^aten::", re.IGNORECASE
-)
-_PASS_FUNCTION = re.compile("forward|backward", re.IGNORECASE)
-_SET_UP = re.compile(r"(?<![a-z])(load|init|setup|optim|from_pretrained)|^_apply$", re.IGNORECASE)
+_FEWEST_BUCKETS = 16  # of the timeline; fewer show no floor
 
 
-class _Floor:
-    """The timeline up to one moment."""
+class Window(NamedTuple):
+    """The tensors after serial `first` up to `last`, which were made from `start` to `end`."""
 
-    def __init__(self, timeline: Timeline, end: int) -> None:
-        self.start, self.end = timeline.start, end
-        self._bucket = timeline.bucket
-        count = self._index(end) + 1
-        self._lows, self._highs = timeline.min[:count], timeline.max[:count]
-        self._lasts = timeline.last[:count]
-
-    def _index(self, t: int) -> int:
-        return max(t - self.start, 0) // self._bucket
-
-    def at(self, t: int, width: int) -> int:
-        return min(self._lows[self._index(t) : self._index(t + width) + 1], default=0)
-
-    def highest_before(self, t: int, width: int) -> int:
-        starts = range(self.start, t - width, max(width // 2, self._bucket))
-        return max((self.at(start, width) for start in starts), default=0)
-
-    def swing(self, start: int, end: int) -> int:
-        """The deepest fall within that time."""
-        window = slice(self._index(start), self._index(end) + 1)
-        highs = accumulate(self._highs[window], max)
-        lows = [*self._lows[window][1:], *self._lasts[window][-1:]]
-        return max((high - low for high, low in zip(highs, lows, strict=False)), default=0)
-
-    def is_rising(self) -> bool:
-        """A slow start may leave the loop only a small part of the time."""
-        widths = ((self.end - self.start) // parts for parts in (6, 24, 96))
-        return any(self.at(self.end - w, w) > self.at(self.end - 2 * w, w) for w in widths)
+    first: int
+    last: int
+    start: int
+    end: int
+    is_over: bool = False  # so that what follows a loop is only its winding up
 
 
-def _is_in_a_pass(scope: str, functions: Iterable[str]) -> bool:
-    return bool(_PASS_SCOPE.search(scope)) or any(map(_PASS_FUNCTION.search, functions))
+class UnmarkedGrowth:
+    """Of one device, in one window."""
 
-
-class UnmarkedLeaks:
-    """The leaks of one device as of the moment `end`."""
-
-    def __init__(self, snapshot: Snapshot, device: str, stacks: StackTable, end: int) -> None:
-        self._snapshot, self._stacks = snapshot, stacks
-        self._device = snapshot.devices[device]
-        self._floor = _Floor(self._device.timeline, end)
+    def __init__(self, device: Device, live: LiveState, passes: PassLog, window: Window) -> None:
+        self._device, self._stacks, self._passes = device, live.stacks, passes
+        self._window = window
+        self._floor = Floor(device.timeline, window.start, window.end)
+        self._loops = Loops(device, live, passes)
 
     def is_worth_a_look(self) -> bool:
-        return self._floor.is_rising()
+        floor = self._floor
+        return floor.is_rising() or floor.end - floor.start < _FEWEST_BUCKETS * floor.bucket
 
-    def among(self, tensors: Collection[Tensor]) -> list[Leak]:
-        """`tensors` were live at that moment, and come oldest first."""
-        leaking: list[Series] = []
-        for series in self._candidates(tensors):
-            grows = self._lifts_floor(series, leaking) and not self._turns_over(series)
-            if grows and self._is_in_a_loop(series):
-                leaking.append(series)
-        if leaking:
-            return [self._leak(series) for series in leaking]
-        regrown = regrown_leaks(self._device.flow.chunks, tensors, self._stacks)
-        return [leak for leak, since in regrown if self._regrowth_is_a_leak(leak, since)]
+    def leaks(self, tensors: Collection[Tensor]) -> list[Leak]:
+        """`tensors` were made in the window and live at its end, and come oldest first."""
+        growing = self.growing([each for each in self.series(tensors) if self._goes_on(each)])
+        return [each.leak() for each in growing] or [
+            leak
+            for leak, since in self.regrown(tensors)
+            if self._window.end - leak.example.event.t <= (leak.example.event.t - since) // 4
+        ]
 
-    def _regrowth_is_a_leak(self, leak: Leak, since: int) -> bool:
-        """A model's cache of keys and values grows so too, within one call of `generate`."""
-        floor, born = self._floor, leak.example.event.t
-        functions = [frame.name for frame in self._stacks.frames(leak.example.event.stack)]
-        is_fresh = floor.end - born <= (born - since) // 4
-        return is_fresh and not _is_in_a_pass(leak.scope, functions)
-
-    def _candidates(self, tensors: Iterable[Tensor]) -> list[Series]:
+    def series(self, tensors: Iterable[Tensor]) -> list[Series]:
+        """Those that grew steadily."""
         by_stack: dict[tuple[ScopeAccount, int | None], list[Tensor]] = defaultdict(list)
         for tensor in tensors:
             if tensor.size and not tensor.event.preexisting:
@@ -111,33 +72,60 @@ class UnmarkedLeaks:
             for (_, line), members in sites.items()
             if len(members) >= FEWEST_PERIODS
         )
-        regular = [series for series in every if series.lasts(self._floor.start, self._floor.end)]
-        largest = sorted(regular, key=lambda series: -series.bytes)[:_CANDIDATES]
-        return sorted(largest, key=lambda series: -series.span)
+        return [series for series in every if series.is_steady]
 
-    def _checkpoints(self, series: Series) -> tuple[list[int], int]:
-        """The starts of a few windows across the series, and their width."""
-        width = max(3 * series.period // 2, series.span // 16)
-        room = series.span - width
+    def growing(self, candidates: list[Series]) -> list[Series]:
+        """Those that a loop made, and that are no queue."""
+        largest = sorted(candidates, key=lambda series: -series.bytes)[:_CANDIDATES]
+        found: list[Series] = []
+        for series in sorted(largest, key=lambda series: -series.span):
+            grows = self._lifts_floor(series, found) and not self._turns_over(series)
+            if grows and self._loops.made(series, self._swing(series)):
+                found.append(series)
+        return found
+
+    def regrown(self, tensors: Iterable[Tensor]) -> list[tuple[Leak, int]]:
+        """A model's cache of keys and values grows so too, with a tensor for each of the two."""
+        found = list(regrown_leaks(self._device.flow.chunks, tensors, self._stacks))
         return [
-            series.times[0] + room * i // (_CHECKPOINTS - 1) for i in range(_CHECKPOINTS)
-        ], width
+            (leak, since)
+            for leak, since in found
+            if leak.example.category not in (*STATE, "activation")
+            and sum((other.bytes, other.rate) == (leak.bytes, leak.rate) for other, _ in found) == 1
+        ]
+
+    def _goes_on(self, series: Series) -> bool:
+        """Whether it grew through much of the window, and up to its end."""
+        window, after = self._window, self._window.last - series.last.serial
+        is_long = 4 * series.serials >= window.last - window.first
+        if not is_long and 4 * series.span < window.end - window.start:
+            return False
+        if after <= max(2 * series.serials // len(series.times), series.serials // 20):
+            return True
+        passes = self._passes.at(window.last).passes - self._passes.at(series.last.serial).passes
+        return window.is_over and passes <= 1 and after <= series.serials
+
+    def _swing(self, series: Series) -> int:
+        return min(self._floor.swing(a[0], b[1]) for a, b in pairwise(_checkpoints(series)))
 
     def _lifts_floor(self, series: Series, others: Sequence[Series]) -> bool:
-        floor = self._floor
-        starts, width = self._checkpoints(series)
-        for start, end in pairwise(starts):
-            rise = floor.at(end, width) - floor.at(start, width)
+        floor, spans = self._floor, _checkpoints(series)
+        share = series.serials / max(series.last.serial - self._window.first, 1)
+        if any(b[0] - a[1] < 2 * floor.bucket for a, b in pairwise(spans)):
+            return share >= 0.5  # too quick for the timeline; a queue lacks the early tensors
+        lows = [floor.at(start, end - start) for start, end in spans]
+        for ((start, _), (end, _)), (low, higher) in zip(
+            pairwise(spans), pairwise(lows), strict=True
+        ):
             explained = sum(other.added(start, end) for other in others)
-            if rise <= 0 or rise < 0.4 * series.added(start, end) + 0.8 * explained:
+            if higher <= low or higher - low < 0.4 * series.added(start, end) + 0.8 * explained:
                 return False
-        if 4 * series.span >= 3 * (floor.end - floor.start):
+        if share >= 0.75:
             return True
         # The last tooth of a sawtooth climbs to where the others have been.
-        earlier = floor.highest_before(starts[0], width)
-        return 3 * (floor.at(starts[-1], width) - earlier) >= 2 * series.added(
-            starts[0], starts[-1]
-        )
+        (first, until), (last, _) = spans[0], spans[-1]
+        earlier = floor.highest_before(first, until - first)
+        return 3 * (lows[-1] - earlier) >= 2 * series.added(first, last)
 
     def _turns_over(self, series: Series) -> bool:
         """Whether the site has freed what it kept for long, as a queue or a collector does."""
@@ -146,54 +134,26 @@ class UnmarkedLeaks:
             for chunk in self._device.flow.chunks
             if (chunk.scope, chunk.stack) in series.places
             and not (chunk.live or chunk.view)
+            and self._window.start <= chunk.start
             and chunk.end < series.times[-1]
-            and chunk.end - chunk.start
-            > (3 * series.period if chunk.size == series.example.size else series.span // 2)
+            and _rounds(series, chunk)
+            > (3 if chunk.size == series.example.size else len(series.times) / 2)
         }
         return len(births) > 1
 
-    def _is_in_a_loop(self, series: Series) -> bool:
-        floor, scope = self._floor, series.example.account.scope
-        starts, width = self._checkpoints(series)
-        swing = min(floor.swing(start, end + width) for start, end in pairwise(starts))
-        if swing <= 0:  # nothing is ever freed, as while weights are loaded
-            return False
-        functions = [frame.name for frame in self._stacks.frames(series.example.event.stack)]
-        if any(map(_SET_UP.search, [scope, *functions])):
-            return self._outlasts_a_pass(series, functions)
-        if len(series.times) > _MORE_THAN_LAYERS:
-            return True
-        if _is_in_a_pass(scope, functions):
-            outnumbers = swing >= 4 * series.rate() and self._outnumbers_layers(series)
-            return outnumbers or self._outlasts_a_pass(series, functions)
-        account = series.example.account
-        if scope and account.peak_bytes <= series.held:  # so the frees are other code's
-            return True
-        return swing >= series.rate() * (0.25 if functions else 1 if scope else 4)
 
-    def _outnumbers_layers(self, series: Series) -> bool:
-        """Whether layers have numbered scopes, and the site ran too often to be one in each."""
-        families = Counter(without_numbers(row.scope) for row in self._device.scopes)
-        layers = max(families.values(), default=0)
-        scope = series.example.account.scope
-        return layers > 1 and len(series.times) > 2 * layers / max(
-            families[without_numbers(scope)], 1
-        )
+def _checkpoints(series: Series) -> list[tuple[int, int]]:
+    """A few spans of time across the series, each of a round or more."""
+    times = series.times
+    width = max(len(times) // 16, 1)
+    room = len(times) - 1 - width
+    count = min(_CHECKPOINTS, room // (width + 1) + 1)
+    places = (room * i // (count - 1) for i in range(count))
+    return [(times[place], times[place + width]) for place in places]
 
-    def _outlasts_a_pass(self, series: Series, functions: Sequence[str]) -> bool:
-        """Whether the site grew throughout a trace in which backward passes ran."""
-        floor, snapshot = self._floor, self._snapshot
-        if floor.end != snapshot.t or 3 * series.span < 2 * (floor.end - floor.start):
-            return False
-        if any(map(_BACKWARD.search, [series.example.account.scope, *functions])):
-            return False
-        names = [row.scope for row in self._device.scopes]
-        names += (frame.name for frames in snapshot.stacks.values() for frame in frames)
-        return any(map(_BACKWARD.search, names))
 
-    def _leak(self, series: Series) -> Leak:
-        times, scope = len(series.times), series.example.account.scope
-        growth = Growth(
-            "even" if len(set(series.sizes)) == 1 else "uneven", times, times, series.period
-        )
-        return Leak(scope, series.line, series.bytes, series.rate(), growth, series.example)
+def _rounds(series: Series, chunk: Chunk) -> float:
+    """For how many of the series' rounds the chunk lived."""
+    times = series.times
+    before = max(min(chunk.end, times[0]) - chunk.start, 0) / max(series.period, 1)
+    return before + bisect_left(times, chunk.end) - bisect_left(times, chunk.start)

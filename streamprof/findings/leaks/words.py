@@ -46,8 +46,12 @@ def leak_words(finding: Finding, snapshot: Snapshot) -> Words:
         sites = sum(leak.growth.sites if leak.growth else 1 for leak in leaks)
         total = format_size(sum(leak.bytes_per_step or 0 for leak in leaks))
         evidence.insert(-1, f"In all, {sites:,} sites on {finding.device} leak {total} a step.")
-    title = f"Leak of {rate} a step on {finding.device}, {source(finding)}"
+    title = f"Leak of {rate} a {_unit(finding)} on {finding.device}, {source(finding)}"
     return Words(title, evidence, advice_for(finding))
+
+
+def _unit(finding: Finding) -> str:
+    return finding.growth.per if finding.growth else "step"
 
 
 def advice_for(finding: Finding) -> str:
@@ -67,13 +71,14 @@ def source(finding: Finding) -> str:
 
 
 def growth_lines(finding: Finding, snapshot: Snapshot) -> list[str]:
-    sites, several = finding.sites, len(finding.sites) > 1
+    sites = finding.sites
+    several = len(sites) > 1 and sites[0].bytes_per_step is not None
     lines = [
         f"{format_size(site.bytes_per_step or 0)} a step from {site_name(site.scope, site.line)}."
         for site in (sites[:_SITES_LISTED] if several else ())
     ]
     if growth := finding.growth:
-        whole = growth.pattern == "reported" or not several
+        whole = not several
         rate = finding.bytes_per_step if whole else sites[0].bytes_per_step
         pattern = _pattern(growth, rate or 0, finding.bytes if whole else sites[0].bytes, snapshot)
         lines.append(pattern if whole else f"At the first of these: {pattern}")
@@ -90,7 +95,9 @@ def growth_lines(finding: Finding, snapshot: Snapshot) -> list[str]:
 def _pattern(growth: Growth, rate: int, size: int, snapshot: Snapshot) -> str:
     additions, so_far = growth.additions, format_size(size)
     if growth.pattern == "reported":
-        return f"The recorder saw it gain {rate:,} bytes a step, and it held {so_far} by then."
+        return (
+            f"The recorder saw it gain {rate:,} bytes a {growth.per}, and it held {so_far} by then."
+        )
     if growth.pattern == "replaced":
         inferred = "With no step marks to go by, each replacement counts as a step. "
         return (
@@ -99,7 +106,7 @@ def _pattern(growth: Growth, rate: int, size: int, snapshot: Snapshot) -> str:
         )
     if growth.period is not None:
         return (
-            "With no step marks to go by, a step is inferred: every "
+            "With no step marks in this loop, a step is inferred: every "
             f"{format_time(growth.period, snapshot.clock)} or so, this site left {rate:,} bytes "
             f"behind, {additions:,} times so far."
         )
@@ -118,9 +125,11 @@ def keeper_lines(finding: Finding) -> list[str]:
     lines = []
     if finding.keeper_path and finding.keeper_path != finding.keeper:
         lines.append(f"One is reached as {shorten(finding.keeper_path, 2 * _WIDTH)}.")
-    if finding.stored_at and finding.stored_in:
-        at, function = shorten(finding.stored_at, _WIDTH), shorten(finding.stored_in, _WIDTH)
-        lines.append(f"It grows at {at}, in {function}.")
+    if finding.stored_in and finding.stored_from:
+        function, caller = shorten(finding.stored_in, _WIDTH), shorten(finding.stored_from, _WIDTH)
+        lines.append(f"It is stored in {function}, which {caller} calls.")
+    if rounding := finding.figures.get("rounding"):
+        lines.append(f"Each takes a whole block: {format_size(rounding)} of this is rounding.")
     if view := finding.figures.get("view"):
         lines.append(f"What is stored is a view of {format_size(view)}, which pins its storage.")
     return lines
@@ -129,11 +138,14 @@ def keeper_lines(finding: Finding) -> list[str]:
 def forecast_line(finding: Finding) -> str:
     peak, limit = finding.figures.get("step_peak", 0), finding.figures.get("capacity")
     words = f"Steps have peaked at {format_size(peak)}"
-    if finding.cause == "cycle":
-        return f"{words}, and they grow until the garbage collector next looks at this cycle."
+    if finding.peak_after is not None:
+        return (
+            f"{words}. The garbage collector frees it now and then; without the cycle, the peak "
+            f"would be about {format_size(finding.peak_after)}."
+        )
     if limit is None or finding.steps_to_oom is None:
-        return f"{words}; give --capacity to learn how many more steps will fit."
+        return f"{words}; give --capacity to learn how many more {_unit(finding)}s will fit."
     if peak > limit:
         return f"{words}, which is already over {format_size(limit)}."
-    steps = plural(finding.steps_to_oom, "more step")
+    steps = plural(finding.steps_to_oom, f"more {_unit(finding)}")
     return f"{words}; {format_size(limit)} is full after about {steps}."

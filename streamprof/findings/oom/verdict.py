@@ -43,7 +43,7 @@ class FailedRequests(Rule):
                     "Give --capacity, or record a CUDA memory snapshot."
                 )
                 snapshot.checks.append(Check("oom", f"Out of memory on {name}", "partial", gap))
-        if not any(check.kind == "oom" for check in snapshot.checks) and snapshot.clock != "point":
+        if not any(check.kind == "oom" for check in snapshot.checks) and not snapshot.is_plan:
             snapshot.checks.append(Check("oom", "Failed requests"))
 
 

@@ -21,6 +21,7 @@ MAX_FRAMES = 256  # the innermost ones
 _CACHED_STACKS = 2**15
 _KNOWN_USES = 2**18
 
+_LOADING = "enumerate(DataLoader)#"
 _EVALUATE = "autograd::engine::evaluate_function: "
 _AUTOGRAD_NODE = re.compile(rf"{_EVALUATE}(.+)|([\w:]+Backward\d*)")
 _BARE_ALLOCATIONS = ("aten::empty", "aten::new_empty", "aten::resize_")
@@ -115,7 +116,7 @@ class Origins:
         phase = around.phase
         if naming.strength == _NODE:
             phase = "backward"
-        elif kind == TRACKED_OPERATOR:
+        elif kind == TRACKED_OPERATOR and _LOADING not in scope:
             phase = "forward"
         elif name.startswith(OPTIMIZER_STEP):
             phase = "optimizer"

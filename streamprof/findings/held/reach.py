@@ -1,0 +1,75 @@
+"""Which idle tensors a user could free, by dropping a reference in their own code."""
+
+from collections import defaultdict
+
+from streamprof.events.frames import blamed_frame
+from streamprof.findings.held.uses import Saving
+from streamprof.findings.leaks.passes import PassLog
+from streamprof.findings.leaks.series import FEWEST_PERIODS
+from streamprof.findings.sites import SiteKey, site_key
+from streamprof.ledger.stacks import StackTable
+from streamprof.ledger.tensor import DeviceState, Tensor
+from streamprof.snapshot import Device
+
+_LEAST_SHARE = 0.75  # of a saving's idle bytes
+_COMPILED_BUFFER = "inductor::"  # begins the operator of what a compiled region allocates
+
+
+def is_compiled(device: Device) -> bool:
+    """A fused kernel's reads are no uses, so any tensor might still be needed."""
+    return any(name.startswith(_COMPILED_BUFFER) for name in device.peak.by_name)
+
+
+class Reach:
+    def __init__(self, device: DeviceState, stacks: StackTable, passes: PassLog) -> None:
+        self._device, self._stacks, self._passes = device, stacks, passes
+
+    def covers(self, saving: Saving) -> bool:
+        sites: dict[SiteKey, list[Tensor]] = defaultdict(list)
+        for tensor, _ in saving.idle:
+            sites[site_key(tensor, self._stacks)].append(tensor)
+        named = (t for each in sites.values() if not self._is_a_collection(each) for t in each)
+        within = sum(tensor.size for tensor in named if self._can_be_dropped(tensor))
+        return within >= _LEAST_SHARE * sum(tensor.size for tensor, _ in saving.idle)
+
+    def is_without_gradients(self, saving: Saving) -> bool:
+        largest = max((tensor for tensor, _ in saving.idle), key=lambda tensor: tensor.size)
+        return self._passes.at(largest.serial).phase == "evaluation"
+
+    def _is_a_collection(self, tensors: list[Tensor]) -> bool:
+        """Nobody knows beforehand which entries of a replay buffer or a cache go unused."""
+        if len({tensor.step for tensor in tensors}) > 2:
+            return True
+        is_in_a_graph = self._passes.at(tensors[0].serial).phase == "forward"
+        is_known = self._passes.now.passes > 0 or tensors[0].event.op is not None
+        return (
+            len(tensors) >= FEWEST_PERIODS
+            and is_known
+            and not is_in_a_graph
+            and tensors[0].category != "gradient"
+        )
+
+    def _can_be_dropped(self, tensor: Tensor) -> bool:
+        if tensor.category == "gradient":
+            return True
+        born, end = self._passes.at(tensor.serial), tensor.freed_after
+        if born.phase in ("backward", "optimizer") or tensor.category == "kv_cache":
+            return False
+        freed = None if end is None else self._passes.at(end)
+        if (
+            end is not None
+            and freed
+            and freed.phase == "backward"
+            and self._passes.at(end + 1) == freed
+        ):
+            return False  # autograd had saved it
+        # Within one call into a library, there is no line on which to drop it.
+        peak = self._device.peak_tensor
+        line = blamed_frame(self._stacks.frames(tensor.event.stack))
+        return not (
+            peak is not None
+            and line is not None
+            and born.phase == "evaluation"
+            and born == self._passes.at(peak.serial)
+            and line in self._stacks.frames(peak.event.stack)
+        )

@@ -1,0 +1,237 @@
+"""Tensors that pile up through an epoch or an evaluation, make the peak, and are then freed."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from streamprof.base.units import format_size, plural
+from streamprof.findings.diagnosis import Words, wording
+from streamprof.findings.leaks.floor import Floor
+from streamprof.findings.leaks.found import Leak
+from streamprof.findings.leaks.growth import FEWEST_STEPS
+from streamprof.findings.leaks.keepers import Keepers
+from streamprof.findings.leaks.loops import STATE
+from streamprof.findings.leaks.passes import PassLog
+from streamprof.findings.leaks.retention import Retention
+from streamprof.findings.leaks.series import Series
+from streamprof.findings.leaks.unmarked import UnmarkedGrowth, Window
+from streamprof.findings.leaks.words import advice_for, keeper_lines, source
+from streamprof.findings.sites import SiteKey, site_key
+from streamprof.findings.words import about_tensor, site_name
+from streamprof.ledger.handler import Handler
+from streamprof.ledger.index import LiveIndex
+from streamprof.ledger.live import LiveState
+from streamprof.ledger.tensor import DeviceState, Tensor
+from streamprof.snapshot import Device, Snapshot
+from streamprof.snapshot.findings import Check, Finding, Growth
+
+# Shares of the peak.
+LEAST_TOTAL = 0.5  # of all piles
+LEAST_WITH_KEEPER = 0.25  # of one whose keeper is known
+LEAST_SHOWN = 0.1
+
+_LEAKS = ("cycle",)  # what only the garbage collector frees is no pile that the program wants
+_REDUCE = (
+    "Reduce each batch as it comes and keep only the result, such as a count or an argmax; or move "
+    "what you keep off the device with .cpu()."
+)
+_IN_TRAINER = (
+    "Give Trainer a preprocess_logits_for_metrics that returns only what the metric needs, such as "
+    "logits.argmax(-1), or set batch_eval_metrics=True. On a GPU, eval_accumulation_steps=1 moves "
+    "the pile to the host."
+)
+
+
+class _Pile(NamedTuple):
+    leak: Leak  # its bytes are those at the peak
+    tensors: list[Tensor]
+    since: int
+
+
+class PileUpHandler(Handler):
+    def __init__(
+        self, live: LiveState, index: LiveIndex, books: Retention, keepers: Keepers, passes: PassLog
+    ) -> None:
+        self._live = live
+        self._index = index
+        self._books = books
+        self._keepers = keepers
+        self._passes = passes
+
+    def report(self, snapshot: Snapshot) -> None:
+        if snapshot.is_plan or snapshot.sampled:
+            return
+        if any(check.kind == "leak" and check.outcome != "none" for check in snapshot.checks):
+            snapshot.checks.append(Check("pile_up", "Piles of tensors"))
+        for name, state in self._live.devices.items():
+            if not snapshot.is_scarce(name):  # the host is where a pile belongs
+                continue
+            leaks = [f for f in snapshot.findings if (f.kind, f.device) == ("leak", name)]
+            leaking = {(site.scope, site.line) for leak in leaks for site in leak.sites}
+            device = snapshot.devices[name]
+            piles = {pile.leak.example: pile for pile in self._piles(device, state, leaking)}
+            groups = self._keepers.grouped([pile.leak for pile in piles.values()])
+            found = [self._finding(device, [piles[x.example] for x in group]) for group in groups]
+            found = [each for each in found if each.bytes >= LEAST_SHOWN * device.peak.bytes]
+            total = sum(finding.bytes for finding in found) / max(device.peak.bytes, 1)
+            snapshot.findings += (
+                finding
+                for finding in found
+                if finding.kind == "leak"
+                or total >= (LEAST_WITH_KEEPER if finding.keeper else LEAST_TOTAL)
+            )
+
+    def _piles(self, device: Device, state: DeviceState, leaking: set[SiteKey]) -> Iterator[_Pile]:
+        may_span_steps = any(site.was_emptied for site in self._books.sites.values())
+        freed = sum(tensor.size for tensor in state.freed_since_peak)
+        if not may_span_steps and freed < LEAST_SHOWN * device.peak.bytes:
+            return
+        sites: dict[SiteKey, list[Tensor]] = defaultdict(list)
+        for tensor in self._index.at_peak(state) if may_span_steps else state.freed_since_peak:
+            if tensor.size and not tensor.event.preexisting and tensor.category not in STATE:
+                sites[site_key(tensor, self._live.stacks)].append(tensor)
+        piles: list[_Pile] = []
+        within_step: list[Tensor] = []
+        for key, tensors in sites.items():
+            if key in leaking:
+                continue
+            tensors.sort(key=lambda tensor: tensor.serial)
+            if pile := self._across_steps(tensors, key[1]):
+                piles.append(pile)
+            else:
+                within_step += (t for t in tensors if t.step == device.peak.step and t.freed_after)
+        piles += self._within_step(device, state, sorted(within_step, key=lambda t: t.serial))
+        # What a model is given is the data that it trains on, as a rollout's observations are.
+        inputs = sum(pile.leak.bytes for pile in piles if pile.leak.example.category == "input")
+        is_data = 2 * inputs > sum(pile.leak.bytes for pile in piles)
+        yield from (pile for pile in piles if not is_data or self._is_garbage(pile.leak))
+
+    def _is_garbage(self, leak: Leak) -> bool:
+        keeper = self._keepers.of(leak)
+        return keeper is not None and any(kind in _LEAKS for kind in keeper.kinds[:1])
+
+    def _across_steps(self, tensors: list[Tensor], line: str) -> _Pile | None:
+        """A queue spans steps too, but is never emptied while they go on."""
+        site = self._books.sites.get((tensors[0].account, line))
+        by_step: dict[int | None, int] = defaultdict(int)
+        for tensor in tensors:
+            by_step[tensor.step] += tensor.size
+        if site is None or not site.was_emptied or len(by_step) < FEWEST_STEPS:
+            return None
+        # The step of the peak is under way, and has other tensors besides.
+        *sizes, latest = by_step.values()
+        size, rate = sum(sizes) + min(latest, max(sizes)), sum(sizes) / len(sizes)
+        growth = Growth("even" if len(set(sizes)) == 1 else "uneven", len(by_step), len(by_step))
+        example = max(tensors, key=lambda tensor: (tensor.size, tensor.serial))
+        leak = Leak(site.account.scope, line, size, rate, growth, example)
+        return _Pile(leak, tensors, tensors[0].event.t)
+
+    def _within_step(
+        self, device: Device, state: DeviceState, tensors: list[Tensor]
+    ) -> list[_Pile]:
+        if not tensors:
+            return []
+        window = Window(tensors[0].serial - 1, state.peak_serial, tensors[0].event.t, device.peak.t)
+        search = UnmarkedGrowth(device, self._live, self._passes, window)
+        series = search.growing(list(filter(self._follows_a_model, search.series(tensors))))
+        piles = [_Pile(each.leak(), each.tensors, each.times[0]) for each in series]
+        for leak, since in search.regrown(tensors):
+            place = leak.example.account, leak.example.event.stack
+            both = [tensor for tensor in tensors if (tensor.account, tensor.event.stack) == place]
+            size = sum(tensor.size for tensor in both)
+            piles.append(_Pile(leak._replace(bytes=size), both, since))
+        return piles
+
+    def _follows_a_model(self, series: Series) -> bool:
+        """Whether a model ran as it grew, and no backward pass needed it, as a dataset is built."""
+        first, last = (self._passes.at(each.serial) for each in (series.first, series.last))
+        is_repeated = last.passes - first.passes >= FEWEST_STEPS
+        if last.phase == "forward" and first.backwards == last.backwards:
+            freed = self._passes.at(series.first.freed_after or 0)
+            return is_repeated and freed.backwards == last.backwards
+        use = series.first.last_use
+        is_reused = use is not None and use[2] != series.first.step
+        return not is_reused and (is_repeated or last.phase == "evaluation")
+
+    def _finding(self, device: Device, piles: list[_Pile]) -> Finding:
+        leaks = [pile.leak for pile in piles]
+        is_garbage = any(map(self._is_garbage, leaks))
+        finding = self._keepers.finding("leak" if is_garbage else "pile_up", leaks, device.peak.t)
+        finding.count = sum(len(pile.tensors) for pile in piles)
+        finding.bytes += _joined_copy(device, piles)
+        finding.peak_after = _peak_after(device, piles, finding)
+        finding.figures |= {"peak": device.peak.bytes, "peak_after": finding.peak_after}
+        stack = max(leaks, key=lambda leak: leak.bytes).example.event.stack
+        if any(
+            frame.file.endswith("trainer_pt_utils.py") for frame in self._live.stacks.frames(stack)
+        ):
+            finding.cause = "trainer"
+        return finding
+
+
+def _joined_copy(device: Device, piles: list[_Pile]) -> int:
+    """The `torch.cat` of a whole pile is as large again, and goes with it."""
+    sizes = {
+        sum(t.size for t in pile.tensors)
+        for pile in piles
+        if pile.leak.growth.pattern != "replaced"
+    }
+    last = max(pile.tensors[-1].event.t for pile in piles)
+    return sum(each.size for each in device.peak.tensors if each.t > last and each.size in sizes)
+
+
+def _peak_after(device: Device, piles: list[_Pile], finding: Finding) -> int:
+    """With one round's worth of the pile at a time. Another moment may then be the peak."""
+    peak, since = device.peak, min(pile.since for pile in piles)
+    tensors = sorted((t for pile in piles for t in pile.tensors), key=lambda tensor: tensor.serial)
+    times = [tensor.event.t for tensor in tensors]
+    piled = [0, *accumulate(tensor.size for tensor in tensors)]
+    levels = [peak.bytes - finding.bytes + (finding.bytes_per_step or 0)]
+    # Other piles make other steps high, and go too.
+    without_pile = peak.bytes - finding.bytes // 2
+    if tensors[0].step != tensors[-1].step:
+        rows = (row for row in device.steps if since <= row.t <= peak.t)
+        levels += (
+            row.peak_bytes - piled[bisect_left(times, row.t)]
+            for row in rows
+            if row.step == row.last_step
+        )
+    else:
+        levels += (row.peak_bytes for row in device.steps if row.peak_bytes < without_pile)
+        before = Floor(device.timeline, 0, peak.t).highest(0, since - device.timeline.bucket)
+        levels += [before] if before < without_pile else []
+    return min(max(levels), peak.bytes)
+
+
+@wording("pile_up")
+def _words(finding: Finding, snapshot: Snapshot) -> Words:
+    peak, after, growth = finding.figures["peak"], finding.figures["peak_after"], finding.growth
+    assert growth is not None
+    rounds = plural(growth.additions, "round" if finding.steps_inferred else "step")
+    rate, site = format_size(finding.bytes_per_step or 0), finding.sites[0]
+    if growth.pattern == "replaced":
+        grew = f"A tensor was replaced by one {rate} larger in each of {rounds}, as by torch.cat"
+        grew += (
+            ", and the peak held the old one beside the new." if (finding.count or 0) > 1 else "."
+        )
+    else:
+        grew = f"It gained {rate} in each of {rounds}, and was let go only afterwards."
+    evidence = [
+        grew,
+        f"Among them is {about_tensor(finding.tensors[0])}; most are from "
+        f"{site_name(site.scope, site.line)}.",
+        *keeper_lines(finding),
+        f"Without the pile, the peak would fall from {format_size(peak)} to about "
+        f"{format_size(after)}.",
+    ]
+    advice = {"trainer": _IN_TRAINER}.get(finding.cause or "", _REDUCE)
+    if finding.cause in ("graph", "view", "hook", "exception", "cache"):
+        advice = advice_for(finding)
+    return Words(
+        f"{format_size(finding.bytes)} ({finding.bytes / peak:.0%}) of the peak on "
+        f"{finding.device} piles up, {source(finding)}",
+        evidence,
+        advice,
+    )
