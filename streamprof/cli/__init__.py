@@ -16,6 +16,7 @@ from streamprof.base.version import GENERATOR
 from streamprof.render.text.terminal import say, tell
 
 COMMANDS = (
+    "fit",
     "run",
     "tail",
     "replay",

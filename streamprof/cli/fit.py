@@ -1,0 +1,127 @@
+"""`streamprof fit`: whether a CUDA script fits a GPU, on a machine without one."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from streamprof.base.errors import OutputError
+from streamprof.cli import common
+from streamprof.cli.run import CONTEXT_SETTINGS as CONTEXT_SETTINGS
+from streamprof.cli.run import _check_script
+from streamprof.recording.dry.answer import DEFAULT_CONTEXT, Question, ScriptError, answer
+from streamprof.recording.dry.cards import find_card
+from streamprof.recording.dry.trial import LOG_NOTE
+from streamprof.render.text.fit import fit_lines
+from streamprof.render.text.terminal import say, tell
+
+
+def command(
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT", help="The program, or with -m a module's name.")
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The program's own arguments.")
+    ] = None,
+    capacity: common.Capacity = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A card, such as A100-80GB or RTX4090.")
+    ] = None,
+    context: Annotated[
+        int | None,
+        common.size_option("--context", help="The allowance for the CUDA context: 600MiB."),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Run this many steps, and not until it is steady."),
+    ] = None,
+    ranks: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Run as the first of this many ranks.")
+    ] = 1,
+    largest: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Find the largest value of {NAME} in ARGS that fits."),
+    ] = None,
+    options: Annotated[
+        bool | None,
+        typer.Option(
+            "--options/--no-options",
+            help="Measure ways to save memory: always, or never. By default, if it does not fit.",
+            show_default=False,
+        ),
+    ] = None,
+    on_cpu: Annotated[
+        bool, typer.Option("--cpu", help="Pretend no GPU, and give the peak on the CPU.")
+    ] = False,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="LOG", help="Keep the dry run's log.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing log.")] = False,
+    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Say whether a CUDA script fits a GPU, by a dry run that needs none."""
+    try:
+        card = None if gpu is None else find_card(gpu)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--gpu") from error
+    if context is None:
+        context = 0 if on_cpu else DEFAULT_CONTEXT
+    question = Question(
+        script,
+        arguments or [],
+        is_module,
+        capacity,
+        card,
+        context,
+        on_cpu,
+        ranks,
+        steps,
+        largest,
+        False if on_cpu else options,
+        output,
+    )
+    _check(question, options)
+    if output is not None and not force and _holds_real_work(Path(output)):
+        raise OutputError(f"{output} exists; choose another path, or pass --force to replace it")
+    try:
+        fit = answer(question, sys.stderr.fileno(), _show_status)
+    except ScriptError as error:
+        tell(*error.traceback.splitlines())
+        raise
+    if as_json:
+        common.print_json(fit)
+    else:
+        say(*fit_lines(fit))
+    if fit.fits is False:
+        raise typer.Exit(common.OVER_BUDGET)
+
+
+def _holds_real_work(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(4096)
+    return bool(head) and LOG_NOTE.encode() not in head
+
+
+def _show_status(text: str) -> None:
+    if sys.stderr.isatty():
+        tell(f"streamprof: {text}")
+
+
+def _check(question: Question, options: bool | None) -> None:
+    if question.on_cpu and (question.card or question.largest or options):
+        raise typer.BadParameter("it excludes --gpu, --largest and --options", param_hint="--cpu")
+    if question.largest is not None:
+        if question.capacity is None:
+            raise typer.BadParameter("it needs --capacity or --gpu", param_hint="--largest")
+        if question.arguments_with(1) == question.arguments:
+            name = question.largest
+            text = f"put {{{name}}} in the script's arguments, as in --{name} {{{name}}}"
+            raise typer.BadParameter(text, param_hint="--largest")
+    if question.log in ("", "-"):
+        raise typer.BadParameter("name a file", param_hint="-o")
+    if not question.is_module:
+        _check_script(question.target, question.log or "")

@@ -1,0 +1,1 @@
+"""What a script sees of the pretend GPU, and where CUDA allocates otherwise than the CPU."""

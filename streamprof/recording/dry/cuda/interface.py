@@ -1,0 +1,139 @@
+"""`torch.cuda` and `torch.accelerator`, answered from the card and from the GPU's books."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from streamprof.recording.dry.hollow.gpu import gpu
+from streamprof.recording.dry.patching import nothing, replace, returning
+
+_COUNTERS = (
+    "allocation",
+    "segment",
+    "active",
+    "inactive_split",
+    "allocated_bytes",
+    "reserved_bytes",
+    "active_bytes",
+    "inactive_split_bytes",
+    "requested_bytes",
+)
+
+
+def install(device_count: int) -> None:
+    _pretend_a_card(device_count)
+    _answer_from_the_books()
+    replace(torch.cuda.nvtx, range_push=returning(0), range_pop=returning(0), mark=nothing)
+    replace(torch.cuda.nvtx, range_start=returning(0), range_end=nothing)
+    replace(torch.cuda.profiler, start=nothing, stop=nothing)
+
+
+def _pretend_a_card(device_count: int) -> None:
+    card = gpu.card
+    major, minor = card.capability
+    properties = SimpleNamespace(
+        name=card.name,
+        total_memory=card.memory,
+        major=major,
+        minor=minor,
+        multi_processor_count=card.processors,
+        max_threads_per_multi_processor=2048,
+        warp_size=32,
+        is_integrated=0,
+        gcnArchName=card.name,
+        uuid="00000000-0000-0000-0000-000000000000",
+    )
+    calls = ("cudaProfilerStart", "cudaProfilerStop")
+    replace(torch.version, cuda=torch.version.cuda or "12.8")
+    replace(torch.backends.cuda, is_built=returning(True))
+    replace(
+        torch.cuda,
+        is_available=returning(True),
+        is_initialized=returning(True),
+        _initialized=True,
+        _lazy_init=nothing,
+        _lazy_call=nothing,
+        init=nothing,
+        device_count=returning(device_count),
+        current_device=returning(0),
+        set_device=nothing,
+        _exchange_device=returning(0),
+        _maybe_exchange_device=returning(0),
+        get_device_properties=returning(properties),
+        is_bf16_supported=lambda including_emulation=True: major >= 8 or including_emulation,
+        get_arch_list=returning([f"sm_{major}{minor}"]),
+        utilization=returning(0),
+        ipc_collect=nothing,
+        cudart=returning(SimpleNamespace(**dict.fromkeys(calls, returning(0)))),
+    )
+    replace(torch.cuda.random, _lazy_init=nothing, _lazy_call=nothing)
+    replace(torch.cuda.random, current_device=returning(0), device_count=returning(device_count))
+    replace(
+        torch.accelerator,
+        is_available=returning(True),
+        current_accelerator=returning(torch.device("cuda")),
+        device_count=returning(device_count),
+        current_device_index=returning(0),
+        set_device_index=nothing,
+        device_index=torch.cuda.device,
+    )
+    replace(torch._C, _get_accelerator=returning(torch.device("cuda")))
+
+
+def _answer_from_the_books() -> None:
+    for module in (torch.cuda, torch.cuda.memory):
+        replace(
+            module,
+            memory_stats_as_nested_dict=_statistics,
+            empty_cache=gpu.empty_cache,
+            mem_get_info=_free_and_total,
+            reset_peak_memory_stats=lambda device=None: gpu.reset_recent_peaks(),
+            reset_accumulated_memory_stats=nothing,
+            set_per_process_memory_fraction=nothing,
+            get_allocator_backend=returning("native"),
+            memory_snapshot=returning([]),
+        )
+    replace(
+        torch.cuda.memory,
+        _record_memory_history=nothing,
+        _dump_snapshot=nothing,
+        _snapshot=returning({"segments": [], "device_traces": [[]]}),
+    )
+    shared = ("empty_cache", "memory_stats", "reset_peak_memory_stats")
+    totals = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+    for module in (torch.accelerator, torch.accelerator.memory):
+        replace(module, **{name: getattr(torch.cuda, name) for name in (*shared, *totals)})
+        replace(module, get_memory_info=_free_and_total)
+    vars(torch._C).update(_cuda_clearCublasWorkspaces=nothing, _host_emptyCache=nothing)
+
+
+def _free_and_total(device: Any = None) -> tuple[int, int]:
+    total = gpu.card.memory
+    return max(min(total, gpu.room) - gpu.allocator.reserved, 0), total
+
+
+def _statistics(device: Any = None) -> dict[str, Any]:
+    gpu.settle()
+    known = defaultdict(
+        lambda: (0, 0),
+        allocated_bytes=(gpu.allocated, gpu.recent_allocated),
+        active_bytes=(gpu.allocated, gpu.recent_allocated),
+        requested_bytes=(gpu.requested, gpu.peak),
+        reserved_bytes=(gpu.allocator.reserved, gpu.recent_reserved),
+    )
+
+    def counter(current: int = 0, peak: int = 0) -> dict[str, int]:
+        return {"current": current, "peak": peak, "allocated": 0, "freed": 0}
+
+    pools = {"large_pool": counter(), "small_pool": counter()}
+    return {
+        **{name: {"all": counter(*known[name]), **pools} for name in _COUNTERS},
+        "oversize_allocations": counter(),
+        "oversize_segments": counter(),
+        "num_alloc_retries": gpu.allocator.retries,
+        "num_ooms": 0,
+    }

@@ -1,0 +1,1 @@
+"""Keeps a dry run from reading weights, and from spoiling files."""

@@ -1,0 +1,1 @@
+"""Tensors with a layout and no memory, and the dispatch mode that makes them."""

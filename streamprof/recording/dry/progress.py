@@ -1,0 +1,159 @@
+"""Follows a script's passes and steps, and says when it has reached its steady state."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from streamprof.base.units import format_size, plural
+from streamprof.recording.dry import remarks
+from streamprof.recording.dry.hollow.gpu import gpu
+from streamprof.recording.dry.patching import around
+
+Original = Callable[..., Any]
+
+MIN_STEPS = 3
+MAX_STEPS = 12
+MANY_PASSES = 4  # of one step; with more, the passes themselves show the steady state
+QUIET_OPERATORS = 100_000  # without a new peak, in a script that takes no steps
+MAX_OPERATORS = 1_000_000  # since the last step
+SLACK = 1e-4  # of the peak; less growth than this is none
+
+
+class Watcher:
+    """What wants to know of the script's passes."""
+
+    def model_called(self, model: Module, inputs: list[Any]) -> None: ...
+    def model_returned(self) -> None: ...
+    def backward_begins(self) -> None: ...
+
+
+class Progress:
+    """`operators` counts those that have run."""
+
+    def __init__(self, limit: int | None, operators: Callable[[], int]) -> None:
+        self._limit = limit
+        self._operators = operators
+        self.watchers: list[Watcher] = []
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.steps = 0
+        self.most_passes = 0  # backward, in one step
+        self._passes = 0
+        self._depth = 0  # of calls of modules and of `backward`
+        self._stepped = False
+        self._level = self._step_level = (0, 0)  # the peak and the reserved peak
+        self._live = 0
+        self._quiet_passes = 0
+        self._grew_at = self._stepped_at = 0
+
+    def install(self) -> None:
+        around(Module, "_call_impl")(self._call)
+        around(torch.autograd, "backward")(self._backward)
+        around(Optimizer, "__init__")(self._new_optimizer)
+        register_optimizer_step_post_hook(self._after_optimizer)
+
+    def _call(self, original: Original, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_model = not self._depth and next(module.parameters(), None) is not None
+        if not is_model and not self._depth:
+            return original(module, *args, **kwargs)
+        if is_model:
+            self._between_passes()
+            for watcher in self.watchers:
+                watcher.model_called(module, [*args, *kwargs.values()])
+        self._depth += 1
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            self._depth -= 1
+            for watcher in self.watchers if is_model else ():
+                watcher.model_returned()
+
+    def _backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if self._depth:
+            return original(*args, **kwargs)
+        if self._stepped:
+            self._between_passes()
+        for watcher in self.watchers:
+            watcher.backward_begins()
+        self._depth += 1
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._depth -= 1
+            self._passes += 1
+            self.most_passes = max(self.most_passes, self._passes)
+            self._stepped |= not self.optimizers and self._limit is not None
+            self._quiet_passes = 0 if self._has_grown() else self._quiet_passes + 1
+
+    def _new_optimizer(self, original: Original, optimizer: Any, *args: Any, **kw: Any) -> None:
+        original(optimizer, *args, **kw)
+        self.optimizers[optimizer] = 0
+
+    def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + 1
+        self._stepped = True
+
+    def _has_grown(self) -> bool:
+        gpu.settle()
+        level, live = (gpu.peak, gpu.allocator.peak_reserved), gpu.requested
+        grown = level != self._level or live > self._live
+        self._level, self._live = level, max(live, self._live)
+        if grown:
+            self._grew_at = self._operators()
+        return grown
+
+    def finish_step(self) -> None:
+        if self._stepped:
+            self._stepped, self._passes, self._stepped_at = False, 0, self._operators()
+            self.steps = max(self.optimizers.values(), default=self.steps + 1)
+
+    def _between_passes(self) -> None:
+        if self._stepped:
+            self.finish_step()
+            self._after_step()
+        elif self._limit is None:
+            self._within_step()
+
+    def _after_step(self) -> None:
+        before, self._step_level = self._step_level, (gpu.peak, gpu.allocator.peak_reserved)
+        growth = gpu.peak - before[0]
+        self._quiet_passes = self._live = 0
+        if self._limit is not None:
+            if self.steps >= self._limit:
+                self._stop()
+            return
+        steady = growth <= SLACK * gpu.peak and self._step_level[1] == before[1]
+        if steady and min(self.optimizers.values(), default=0) >= MIN_STEPS:
+            self._stop()
+        if self.steps >= MAX_STEPS:
+            if growth > SLACK * gpu.peak:
+                remarks.note(
+                    f"The peak still grew by {format_size(growth)} in the last step, "
+                    "so a longer run needs more. Try --steps, and diagnose on the log."
+                )
+            self._stop()
+
+    def _within_step(self) -> None:
+        if self.steps and self._quiet_passes >= MANY_PASSES and all(self.optimizers.values()):
+            self._stop()
+        self._has_grown()
+        operators = self._operators()
+        awaits_training = self.optimizers and not self.steps
+        if operators - self._grew_at > QUIET_OPERATORS and not awaits_training:
+            self._stop()
+        if operators - self._stepped_at > MAX_OPERATORS:
+            remarks.give_up(f"after {MAX_OPERATORS:,} operators without an optimizer's step")
+
+    def _stop(self) -> None:
+        after = plural(self.steps, "step") if self.steps else "its memory had stopped growing"
+        remarks.note(
+            f"The script was stopped after {after}. What it does later, such as an evaluation "
+            "or a longer batch, is not counted."
+        )
+        remarks.end_run()

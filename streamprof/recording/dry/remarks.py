@@ -1,0 +1,76 @@
+"""Gathers what the answer must own up to: guesses, gaps, and files that were spared."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import NoReturn
+
+from streamprof.recording.dry.trial import Outcome
+from streamprof.recording.torch.sites import Source, source_of
+from streamprof.snapshot.fit import Guess
+
+MAX_LISTED = 200  # of each kind
+MAX_REPEATS = 20_000  # of one guess
+
+outcome = Outcome()  # of this process's one run
+endings: list[Callable[[], NoReturn]] = []  # how the run that has begun reports and leaves
+_guesses: dict[tuple[str, str], Guess] = {}
+
+
+def end_run() -> NoReturn:
+    endings[-1]()
+
+
+def place(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
+    """The innermost line outside PyTorch, and the user's line that led there."""
+    found = []
+    for frame, line in traceback.walk_stack(sys._getframe()) if frames is None else frames:
+        source = source_of(frame.f_code.co_filename)
+        if source is Source.USER or (source is Source.LIBRARY and not found):
+            found.append(f"{os.path.basename(frame.f_code.co_filename)}:{line}")
+        if source is Source.USER:
+            break
+    return " via ".join(found) or "an unknown line"
+
+
+def guess(what: str, changes_size: bool = False) -> None:
+    line = place()
+    if (line, what) not in _guesses:
+        _guesses[line, what] = Guess(line, what, changes_size)
+        outcome.guesses.append(_guesses[line, what])
+    _guesses[line, what].count += 1
+    if _guesses[line, what].count >= MAX_REPEATS:
+        give_up("in a loop that waits for a value")
+
+
+def give_up(when: str) -> NoReturn:
+    outcome.cut_short = True
+    note(f"The run was stopped {when}, at {place()}; the rest may need more.")
+    end_run()
+
+
+def note(text: str) -> None:
+    _list_once(outcome.notes, text)
+
+
+def not_modelled(what: str) -> None:
+    _list_once(outcome.not_modelled, what)
+
+
+def spared(path: object) -> None:
+    _list_once(outcome.spared, str(path))
+
+
+def refuse(what: str, why: str) -> NoReturn:
+    """Ends the run at once, since a script could catch an exception and go on."""
+    outcome.error = f"{what}, at {place()}, cannot be modelled: {why}"
+    end_run()
+
+
+def _list_once(entries: list[str], text: str) -> None:
+    if len(entries) < MAX_LISTED and text not in entries:
+        entries.append(text)

@@ -1,0 +1,108 @@
+"""The answer of `fit`, as text."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from streamprof.base.paths import as_argument
+from streamprof.base.units import format_size, plural
+from streamprof.render.text.columns import aligned, filled
+from streamprof.snapshot.fit import Fit, FitDevice, Largest
+
+LISTED = 8  # guesses, and files
+
+_PARTS = {
+    "parameter": "parameters",
+    "gradient": "gradients",
+    "optimizer": "optimizer",
+    "activation": "activations",
+    "temporary": "temporaries",
+    "kv_cache": "KV cache",
+    "communication": "communication",
+}
+
+
+def fit_lines(fit: Fit) -> Iterator[str]:
+    (device,) = fit.devices.values()
+    yield _verdict(fit, device)
+    if fit.largest is not None:
+        yield _largest(fit.largest)
+    for section in (_phases(device), _options(fit, device), _guesses(fit), _notes(fit, device)):
+        if lines := list(section):
+            yield from ("", *lines)
+
+
+def _verdict(fit: Fit, device: FitDevice) -> str:
+    figures = format_size(device.peak_bytes)
+    if fit.gpu is not None:
+        figures += f", reserved {format_size(device.peak_reserved_bytes)}"
+    if fit.ranks > 1:
+        figures += f" on each of {fit.ranks} ranks"
+    so_far = " so far" if fit.cut_short else ""
+    if fit.capacity is None or device.margin_bytes is None:
+        return f"Peak{so_far} {figures}. For a verdict, give --capacity or --gpu."
+    capacity, margin = format_size(fit.capacity), format_size(abs(device.margin_bytes))
+    if fit.fits:
+        return f"Fits in {capacity}{so_far}: peak {figures}, {margin} to spare."
+    return f"Does not fit in {capacity}: peak {figures}, {margin} too much."
+
+
+def _largest(largest: Largest) -> str:
+    if largest.value is None:
+        return f"No {largest.name} fits; these are the figures for {min(largest.tried)}."
+    limit = f" Memory is not the limit: {largest.limit}" if largest.limit else ""
+    return f"The largest {largest.name} that fits is {largest.value}.{limit}"
+
+
+def _phases(device: FitDevice) -> Iterator[str]:
+    named = max((phase.bytes for phase in device.phases if phase.phase), default=0)
+    rows = []
+    for phase in device.phases:
+        if phase.phase or phase.bytes > named:
+            parts = [phase.by_category.get(category, 0) for category in _PARTS]
+            sizes = (phase.bytes, *parts, phase.bytes - sum(parts))
+            name = phase.phase or "elsewhere"
+            rows.append([name, *(format_size(size) if size else "" for size in sizes)])
+    if rows:
+        headers = ["phase", *(f">{title}" for title in ("peak", *_PARTS.values(), "other"))]
+        yield from aligned(*filled(headers, rows))
+
+
+def _options(fit: Fit, device: FitDevice) -> Iterator[str]:
+    if fit.options:
+        yield "Options, each measured by a rerun:"
+    for option in fit.options:
+        share = option.peak_after / device.peak_bytes - 1
+        verdict = {None: "", True: ", fits", False: ", does not fit"}[option.fits]
+        yield f"  {format_size(option.peak_after):>9} ({share:+.0%}{verdict})  {option.what}"
+        yield from (f"{'':13}{line}" for line in option.code)
+
+
+def _guesses(fit: Fit) -> Iterator[str]:
+    if fit.guesses:
+        yield "Guessed, since a dry run computes no weights:"
+    guesses = sorted(fit.guesses, key=lambda guess: not guess.changes_size)
+    for guess in guesses[:LISTED]:
+        worst = " (this sets a size, so the worst case is assumed)" if guess.changes_size else ""
+        yield f"  {guess.line}: {guess.what}{worst}"
+    if len(guesses) > LISTED:
+        yield f"  and {len(guesses) - LISTED} more; --json lists them all"
+
+
+def _notes(fit: Fit, device: FitDevice) -> Iterator[str]:
+    if fit.fits and device.retries:
+        yield (
+            f"It is tight: the allocator had to empty its cache {plural(device.retries, 'time')}. "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True often gives more room."
+        )
+    yield from fit.notes
+    if fit.spared:
+        more = f" and {len(fit.spared) - LISTED} more" if len(fit.spared) > LISTED else ""
+        yield f"Left as they were, or not saved: {', '.join(fit.spared[:LISTED])}{more}."
+    if fit.gpu is not None:
+        context = f"the CUDA context (--context allows {format_size(fit.context_bytes)} for it)"
+        gaps = ", ".join([context, *fit.not_modelled])
+        yield f"The rules are those of the {fit.gpu}. Not modelled: {gaps}."
+    if fit.log is not None:
+        yield f"Next: {shlex.join(['streamprof', 'diagnose', as_argument(fit.log)])}"

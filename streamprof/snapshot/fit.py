@@ -1,0 +1,57 @@
+"""The answer of `streamprof fit`."""
+
+from msgspec import Struct
+
+from streamprof.snapshot.holdings import PhasePeak
+from streamprof.snapshot.options import Option
+
+
+class Guess(Struct):
+    """A value that a dry run cannot know. `changes_size` says that a tensor's size rests on it."""
+
+    line: str
+    what: str
+    changes_size: bool = False
+    count: int = 0
+
+
+class FitDevice(Struct):
+    """`margin_bytes` is the capacity less the context and the reserved peak."""
+
+    peak_bytes: int
+    peak_reserved_bytes: int
+    margin_bytes: int | None = None
+    retries: int = 0  # how often the allocator emptied its cache to make room
+    phases: list[PhasePeak] = []
+
+
+class FitOption(Option):
+    peak_reserved_after: int = 0
+    fits: bool | None = None
+
+
+class Largest(Struct):
+    """`value` is null if none fits. `tried` holds the peak of each value that ran."""
+
+    name: str
+    value: int | None
+    tried: dict[int, int] = {}
+    limit: str = ""  # what ended the search, where it was not the capacity
+
+
+class Fit(Struct, kw_only=True):
+    devices: dict[str, FitDevice]
+    fits: bool | None
+    capacity: int | None
+    context_bytes: int
+    gpu: str | None  # the card whose rules applied
+    ranks: int
+    steps: int
+    cut_short: bool  # the script was stopped while its memory might still grow
+    guesses: list[Guess]
+    options: list[FitOption] = []
+    largest: Largest | None = None
+    notes: list[str] = []
+    not_modelled: list[str] = []
+    spared: list[str] = []  # files that the script would have written or removed
+    log: str | None = None
