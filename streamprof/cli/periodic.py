@@ -47,16 +47,18 @@ def _next_command(snapshot: Snapshot, file: str) -> str:
     return common.command_line("report", file, "-o", "report.html")
 
 
+def written(folder: SnapshotFolder | None) -> list[str]:
+    if folder is None:
+        return []
+    return [f"Wrote {folder.path / 'latest.svg'} and {folder.path / 'latest.json'}"]
+
+
 def conclude(
     snapshot: Snapshot, file: str, folder: SnapshotFolder | None, as_json: bool, strict: bool
 ) -> None:
-    if folder:
-        folder.write(snapshot, numbered=False)
     if as_json:
         common.print_json(snapshot)
     else:
         say(*summary_lines(snapshot), "")
-        if folder:
-            say(f"Wrote {folder.path / 'latest.svg'} and {folder.path / 'latest.json'}")
-        say(f"Next: {_next_command(snapshot, file)}")
+        say(*written(folder), f"Next: {_next_command(snapshot, file)}")
     common.warn_of_repairs(snapshot, strict)

@@ -39,4 +39,6 @@ def command(
     snapshot = common.load(
         file, collector, options, until=until, step=step, periodic=schedule, accept_saved=True
     )
+    if folder:
+        folder.write(snapshot, numbered=False)
     periodic.conclude(snapshot, file, folder, as_json, strict)

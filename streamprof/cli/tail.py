@@ -1,10 +1,9 @@
 import os
-from collections.abc import Callable
+import sys
+import threading
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,69 +11,18 @@ from streamprof.base.errors import InputError
 from streamprof.base.paths import as_argument
 from streamprof.base.units import SECOND, parse_time
 from streamprof.cli import common, periodic
+from streamprof.cli import folders as many
 from streamprof.cli.export import Experiment
-from streamprof.export.snapshot_folder import SnapshotFolder
-from streamprof.ledger.collector import Collector
-from streamprof.pipeline.driver import Periodic
+from streamprof.cli.ranks import next_step
 from streamprof.pipeline.folders import names_many
-from streamprof.pipeline.follow.log import Follower
-from streamprof.pipeline.follow.loop import Followed, run_tail
-from streamprof.pipeline.questions import new_collector
+from streamprof.pipeline.follow.loop import stopped_by_signals
+from streamprof.render.text.job import ranks_text
 from streamprof.render.text.live_view import live_view
 from streamprof.render.text.terminal import say, show, tell
-
-if TYPE_CHECKING:
-    from streamprof.compare.job import Ranks
-    from streamprof.export.tensorboard.live import LiveSessions
-    from streamprof.serve.dashboard import Dashboard
-    from streamprof.snapshot import Snapshot
+from streamprof.serve.hook import hook
+from streamprof.serve.watch import Watch
 
 LOOPBACK, PORT = "127.0.0.1", 8642
-
-
-@dataclass
-class _Plan:
-    """What following one log and following a job have in common."""
-
-    top: int
-    capacity: int | None
-    every: str | None
-    idle_timeout: str | None
-    folder: SnapshotFolder | None
-    sessions: "LiveSessions | None"
-    as_json: bool
-    strict: bool
-    dashboard: "Dashboard | None" = None
-
-    def serve(self, result: "Snapshot | Ranks", *, final: bool = False) -> None:
-        if self.dashboard:
-            self.dashboard.publish(result, final=final)
-
-    def new_collector(self, file: str, name: str | None = None) -> Collector:
-        collector = new_collector(top=self.top, capacity=self.capacity)
-        if self.sessions:
-            self.sessions.attach(file, collector, name)
-        return collector
-
-    def run(
-        self, followed: Followed, publish: Callable[[bool], None], conclude: Callable[[], None]
-    ) -> None:
-        """`publish` is told whether the snapshot is a numbered one."""
-
-        def publish_all() -> None:
-            publish(self.every is not None)
-            if self.sessions:
-                self.sessions.flush()
-
-        def publish_final() -> None:
-            if self.sessions:
-                tell(*(f"streamprof: {note}" for note in self.sessions.finish()))
-            conclude()
-
-        idle = None if self.idle_timeout is None else parse_time(self.idle_timeout) / SECOND
-        run_tail(
-            followed, publish_all, publish_final, parse_time(self.every or "1s") / SECOND, idle
-        )
 
 
 def command(
@@ -112,6 +60,14 @@ def command(
         Path | None,
         typer.Option("--tensorboard", metavar="DIR", help="Write each step to this log folder."),
     ] = None,
+    run_command: Annotated[
+        str | None,
+        typer.Option(
+            "--exec",
+            metavar="COMMAND",
+            help="Run this for each new finding, failure or silence, with JSON on its input.",
+        ),
+    ] = None,
     hparam: common.Hparams = None,
     experiment: Experiment = None,
     top: periodic.Top = 20,
@@ -134,84 +90,62 @@ def command(
         from streamprof.export.tensorboard.live import LiveSessions
 
         sessions = LiveSessions(tensorboard, hparams, experiment)
-    plan = _Plan(top, capacity, every, idle_timeout, folder, sessions, as_json, strict)
+    watch = Watch(top, capacity, _seconds(every), _seconds(idle_timeout), folder, sessions)
     with ExitStack() as stack:
         if serve:
             from streamprof.serve.dashboard import serving
 
             reopen = [as_argument(file)]
-            plan.dashboard = stack.enter_context(serving(reopen, host, port, allow_host or ()))
-            tell(f"streamprof: serving at {plan.dashboard.url}")
-        if not is_job:
-            try:
-                _follow_log(file, every_events, plan)
-                return
-            except InputError:
-                if not os.path.isdir(file):  # or what we waited for has turned out to be a folder
-                    raise
-        _follow_job(file, plan)
+            watch.dashboard = stack.enter_context(serving(reopen, host, port, allow_host or ()))
+            tell(f"streamprof: serving at {watch.dashboard.url}")
+        if run_command is not None:
+            watch.on_alert = stack.enter_context(
+                hook(run_command, lambda text: tell(f"streamprof: {text}"))
+            )
+        if is_job or not _follow_log(file, every_events, watch, as_json, strict):
+            _follow_job(file, watch, as_json, strict)
+        # A script has no terminal, or asks for JSON or a time limit.
+        is_by_hand = sys.stdout.isatty() and not as_json and idle_timeout is None
+        if watch.dashboard and is_by_hand and not watch.was_interrupted:
+            _serve_until_interrupted(watch.dashboard.url)
 
 
-def _follow_log(file: str, every_events: int | None, plan: _Plan) -> None:
-    with ExitStack() as stack:
-        view = stack.enter_context(live_view(to_stderr=plan.as_json))
-
-        def publish(numbered: bool, snapshot: "Snapshot | None" = None) -> None:
-            snapshot = snapshot or follower.snapshot()
-            plan.serve(snapshot)
-            if plan.folder:
-                plan.folder.write(snapshot, numbered=numbered)
-            view.update(snapshot)
-
-        def conclude() -> None:
-            snapshot = follower.snapshot()
-            plan.serve(snapshot, final=True)
-            stack.close()
-            periodic.conclude(snapshot, file, plan.folder, plan.as_json, plan.strict)
-
-        counted = Periodic(partial(publish, True), every_events=every_events)
-        follower: Follower = Follower(file, lambda: plan.new_collector(file), view.notify, counted)
-        plan.run(follower, publish, conclude)
+def _seconds(time: str | None) -> float | None:
+    return None if time is None else parse_time(time) / SECOND
 
 
-def _follow_job(location: str, plan: _Plan) -> None:
-    from streamprof.cli import folders as many
-    from streamprof.cli.ranks import next_step
-    from streamprof.pipeline.follow.job import JobFollower
-    from streamprof.render.svg.job import ranks_svg
-    from streamprof.render.text.job import ranks_text
-    from streamprof.render.text.live_job import show_job
+def _serve_until_interrupted(url: str) -> None:
+    interrupted = threading.Event()
+    with stopped_by_signals(interrupted.set):
+        tell(f"streamprof: still serving at {url}; press Ctrl-C to stop")
+        while not interrupted.wait(1):
+            pass
 
-    folder = plan.folder
-    with ExitStack() as stack:
-        view = stack.enter_context(live_view(to_stderr=plan.as_json))
-        job = JobFollower(location, plan.new_collector, view.notify)
-        if plan.sessions:
-            job.on_end = plan.sessions.close
 
-        def publish(numbered: bool) -> None:
-            result = job.result()
-            if result.ranks:
-                plan.serve(result)
-                if folder:
-                    folder.write_pair(ranks_svg(result, running=True), result, numbered=numbered)
-                show_job(view, result)
+def _follow_log(
+    file: str, every_events: int | None, watch: Watch, as_json: bool, strict: bool
+) -> bool:
+    """False if what it waited for has turned out to be a folder."""
+    try:
+        with live_view(to_stderr=as_json) as view:
+            result = watch.log(file, every_events, view).whole()
+    except InputError:
+        if os.path.isdir(file):
+            return False
+        raise
+    periodic.conclude(result, file, watch.folder, as_json, strict)
+    return True
 
-        def conclude() -> None:
-            result = job.result()
-            stack.close()
-            if not result.ranks:
-                raise result.nothing_read(location)
-            plan.serve(result, final=True)
-            if folder:
-                folder.write_pair(ranks_svg(result), result, numbered=False)
-            if plan.as_json:
-                common.print_json(result)
-            else:
-                show(*ranks_text(result), "")
-                if folder:
-                    say(f"Wrote {folder.path / 'latest.svg'} and {folder.path / 'latest.json'}")
-                say(next_step(result, job.root))
-            many.warn_of_repairs(result, plan.strict)
 
-        plan.run(job, publish, conclude)
+def _follow_job(location: str, watch: Watch, as_json: bool, strict: bool) -> None:
+    with live_view(to_stderr=as_json) as view:
+        job = watch.job(location, view)
+    result = job.whole()
+    if not result.ranks:
+        raise result.nothing_read(location)
+    if as_json:
+        common.print_json(result)
+    else:
+        show(*ranks_text(result), "")
+        say(*periodic.written(watch.folder), next_step(result, job.root))
+    many.warn_of_repairs(result, strict)

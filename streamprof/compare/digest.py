@@ -58,6 +58,11 @@ class Digest(Struct):
     peak_scope: str
     live_bytes: int
     reserved_bytes: int | None  # at most
+    reserved_now_bytes: int | None
+    capacity: int | None
+    steps_to_oom: int | None
+    has_beginning: bool  # it says which rank it is, or when it started
+    first_step: int | None
     last_step: int | None
     oom_count: int
     first_oom: Failure | None
@@ -120,6 +125,7 @@ def digest_of(path: str | Path, snapshot: Snapshot, wanted_device: str | None = 
         for where, each in devices.items()
         for oom in each.ooms
     ]
+    started = snapshot.session.start_time_secs if snapshot.session else None
     return Digest(
         fingerprint=trace_fingerprint(path, snapshot),
         source=snapshot.source,
@@ -143,6 +149,11 @@ def digest_of(path: str | Path, snapshot: Snapshot, wanted_device: str | None = 
         peak_scope=shorten(device.peak.scope, _TEXT_LIMIT),
         live_bytes=device.live_bytes,
         reserved_bytes=device.reserved.peak_bytes if device.reserved else None,
+        reserved_now_bytes=device.reserved.bytes if device.reserved else None,
+        capacity=None if name is None else snapshot.capacity_of(name),
+        steps_to_oom=snapshot.steps_to_oom(),
+        has_beginning=snapshot.rank is not None or started is not None,
+        first_step=device.steps[0].step if device.steps else None,
         last_step=device.steps[-1].last_step if device.steps else None,
         oom_count=sum(each.oom_count for each in devices.values()),
         first_oom=min(failures, key=lambda failure: failure.t, default=None),

@@ -18,6 +18,7 @@ from streamprof.compare.rank_numbers import ranks_in_names
 from streamprof.compare.tally import Tally
 from streamprof.snapshot import Session
 from streamprof.snapshot.history import Timeline
+from streamprof.snapshot.status import Activity, State, state_after
 
 MAX_MISSING = 4096
 
@@ -54,6 +55,11 @@ class Rank(Struct):
     anomalies: dict[str, int]
     events: int
     findings: list[str]  # their titles
+    reserved_now_bytes: int | None = None
+    capacity: int | None = None
+    steps_to_oom: int | None = None  # the fewest that any leak leaves
+    state: State | None = None  # known once the session has ended, and always under `tail`
+    activity: Activity | None = None
 
 
 class Spread(Struct):
@@ -80,6 +86,7 @@ class Ranks(Tally):
     missing_ranks: list[int] = field(default_factory=list)
     clock: str = "ns"
     alignment: Alignment = "start"
+    status: State | None = None
 
     def timed(self) -> list[Rank]:
         """Those on the job's clock; a compiled module among recorded traces is not."""
@@ -156,6 +163,7 @@ def _row(file: str, digest: Digest, number: tuple[int, RankFrom], offset: int) -
         "offset": offset,
     }
     own["status"] = digest.session.status if digest.session else "unknown"
+    own["state"], own["activity"] = state_after(own["status"]), None
     shared = {name: getattr(digest, name) for name in Rank.__struct_fields__ if name not in own}
     return Rank(**(shared | own))
 
@@ -174,6 +182,7 @@ def compare_ranks(files: Mapping[str, Digest], unreadable: Sequence[Unreadable] 
         result.notes.append(f"Passed over as earlier runs: {shorten(', '.join(earlier), 200)}")
     for name, digest in files.items():
         result.count(name, digest)
+    _notice_lost_beginnings(result, files)
     result.clock = min(digest.clock for digest in files.values())  # "ns" wherever there is any
     timed = {name: d for name, d in files.items() if d.clock == result.clock and d.events}
     offsets = {}
@@ -192,12 +201,28 @@ def compare_ranks(files: Mapping[str, Digest], unreadable: Sequence[Unreadable] 
     result.spread = Spread(lowest, median.peak_bytes, worst.peak_bytes)
     result.spread_bytes = worst.peak_bytes - lowest
     result.worst_over_median = diff_holdings(*(files[r.file].holdings() for r in (median, worst)))
+    states = {row.state for row in result.ranks}
+    result.status = "failed" if "failed" in states else "ended" if states == {"ended"} else None
     result.first_oom_rank = next((rank.rank for rank, _ in result.ran_out()), None)
     stopped = result.stopped_first()
     result.first_stopped_rank = stopped.rank if stopped else None
     _account_for_ranks(result, max(digest.world_size or 0 for digest in files.values()))
     _explain(result)
     return result
+
+
+def _notice_lost_beginnings(result: Ranks, files: Mapping[str, Digest]) -> None:
+    """Alone, a log without a start may be whole. Beside ranks that have one, it was rotated."""
+    began = [d.first_step for d in files.values() if d.has_beginning and d.first_step is not None]
+    late = [
+        name
+        for name, digest in files.items()
+        if began and digest.complete and not digest.has_beginning
+        if (digest.first_step or 0) > max(began)
+    ]
+    names = shorten(", ".join(late), 200)
+    result.guessed("missing_part", len(late), f"the beginning of {names} is gone")
+    result.complete &= not late
 
 
 def _account_for_ranks(result: Ranks, world_size: int) -> None:

@@ -6,6 +6,7 @@ from streamprof.base.version import LOG_VERSION
 from streamprof.events import Header, SessionEnd, SessionStart
 from streamprof.ledger.handler import Handler
 from streamprof.snapshot import Session, Snapshot
+from streamprof.snapshot.status import state_after
 
 
 class SessionHandler(Handler):
@@ -35,6 +36,7 @@ class SessionHandler(Handler):
         for field in ("name", "source", "measure", "rank", "world_size", "clock"):
             setattr(snapshot, field, getattr(self.header, field))
         snapshot.session = copy.copy(self.session)
+        snapshot.status = state_after(self.session.status) if self.session else None
         if self.session and self.session.status == "unknown" and not self.stopped_early:
             snapshot.notes.append(
                 "The run never ended in this log: it was killed, or is still running."

@@ -47,7 +47,7 @@ class Input:
                     return
             batches = read_events(source, self.format, options)
             if self.format is LOG:
-                batches = Joint(alone=rotated_from(path) is not None).part(batches)
+                batches = Joint(alone=rotated_from(path) is not None, only_part=True).part(batches)
             for batch in batches:
                 self.heap, self.plans = source.heap, source.plans
                 yield batch

@@ -50,13 +50,38 @@ class _MidRun:
         self._left -= min(len(batch), self._left)
 
 
+class _StepCount:
+    """Notices that steps which have always counted evenly leave some out where two parts meet."""
+
+    def __init__(self) -> None:
+        self.is_at_seam = False
+        self._last: int | None = None
+        self._stride = 1
+
+    def skips(self, batch: list[Event]) -> bool:
+        has_skipped = False
+        for event in [event for event in batch if type(event) is Step]:
+            stride = 1 if self._last is None else event.step - self._last
+            has_skipped |= self.is_at_seam and stride > self._stride
+            self._last, self._stride = event.step, max(self._stride, stride)
+            self.is_at_seam = False
+        return has_skipped
+
+
 class Joint:
     """Takes the parts in order. `begin_anew` is called where one turns out to start another run.
 
-    With `alone`, the user has named one part, and wants no more than it holds.
+    With `alone`, the user has named one part, and wants no more than it holds. With `only_part`,
+    no other will follow.
     """
 
-    def __init__(self, begin_anew: Callable[[], None] = lambda: None, alone: bool = False) -> None:
+    def __init__(
+        self,
+        begin_anew: Callable[[], None] = lambda: None,
+        alone: bool = False,
+        only_part: bool = False,
+    ) -> None:
+        self._steps = None if only_part else _StepCount()
         self.latest: Outline | None = None  # of the part that was taken last
         self.was_rotated = False
         self._first = Outline()
@@ -99,12 +124,14 @@ class Joint:
         self.latest = outline if outline.first != math.inf else None
         if older is not None and outline.continues(older) and not (seam and outline.begins_run):
             self.was_rotated = True
+            if self._steps and not outline.number:  # a number tells for sure
+                self._steps.is_at_seam = True
             opening += seam + (self.lost() if outline.number > older.number + 1 else [])
             return bool(outline.number)
         if older is not None:
             self._told = self.was_rotated = False
             self._begin_anew()
-        self._first = outline
+        self._first, self._steps = outline, self._steps and _StepCount()
         self._mid_run = None if outline.has_header or outline.has_start else _MidRun()
         opening += self.lost() if outline.number else []
         return False
@@ -114,6 +141,8 @@ class Joint:
         ended = isinstance(last, SessionEnd)
         if last is not None and self.latest is not None:
             self.latest = self.latest._replace(last=last.t, has_end=ended)
+        if self._steps and self._steps.skips(batch):
+            return [*self.lost(), *batch]
         if (signs := self._mid_run) is not None:
             signs.look_at(batch)
             # A header is optional, so one sign alone is no proof.

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from streamprof.pipeline.follow.log import Follower
+from streamprof.pipeline.follow.log import SLICE_SECONDS, Follower
 from streamprof.pipeline.follow.loop import run_tail
 from streamprof.pipeline.questions import new_collector
 from streamprof.render.text.footer import Footer
@@ -19,10 +19,10 @@ class _ParentsLog(Follower):
 
     parent = 0
 
-    def poll(self) -> bool:
+    def poll(self, seconds: float = SLICE_SECONDS) -> bool:
         if os.getppid() != self.parent:
             self.stop()
-        return super().poll()
+        return super().poll(seconds)
 
 
 def show_until_the_end(log: str, parent: int) -> None:
@@ -30,10 +30,16 @@ def show_until_the_end(log: str, parent: int) -> None:
     view = LiveView(footer, to_stderr=True)
     follower = _ParentsLog(log, new_collector, view.notify)
     follower.parent = parent
+
+    def show() -> None:
+        view.update(follower.result())
+
+    def tick() -> None:
+        if view.is_screen:
+            show()
+
     try:
-        run_tail(
-            follower, lambda: view.update(follower.snapshot()), lambda: None, REFRESH_SECONDS, None
-        )
+        run_tail(follower, show, tick, lambda: None, REFRESH_SECONDS, None)
     finally:
         if footer is not None:
             footer.remove()

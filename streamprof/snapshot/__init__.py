@@ -14,6 +14,7 @@ from streamprof.events.devices import is_accelerator
 from streamprof.snapshot.device import Device
 from streamprof.snapshot.findings import Check, Finding
 from streamprof.snapshot.first_release import add_causes, checks_of
+from streamprof.snapshot.status import Activity, State
 
 __all__ = ["Device", "Session", "Snapshot", "decode_snapshot"]
 
@@ -58,6 +59,8 @@ class Snapshot(Struct):
     sampled: bool = False  # only some steps were recorded in full
     checks: list[Check] = []
     given_capacity: int | None = None  # by the user
+    status: State | None = None  # known once the session has ended, and always under `tail`
+    activity: Activity | None = None
 
     @property
     def is_plan(self) -> bool:
@@ -85,6 +88,11 @@ class Snapshot(Struct):
                 could_be_had = ours + request.device_free - unseen
                 limits.append(min(could_be_had, request.live.bytes + request.size - 1))
         return min(filter(None, limits), default=None)
+
+    def steps_to_oom(self, device: str | None = None) -> int | None:
+        """The fewest steps that any leak leaves."""
+        leaks = (each for each in self.findings if device in (None, each.device))
+        return min((f.steps_to_oom for f in leaks if f.steps_to_oom is not None), default=None)
 
     def moment(self, t: int) -> str:
         """A time of this trace in words."""

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -41,6 +42,7 @@ class GrowingLog(Input):
         self._notify = notify
         self._joint = Joint(lambda: begin_anew(f"{self.name} {self._how_replaced}"))
         self._how_replaced = "holds a new run"
+        self._bytes_before = 0  # in the files that have been read
         self._lost = False  # a part is gone, and that has yet to be said
         self._stopping = self._has_read_log = self._told_of_waiting = self._session_over = False
 
@@ -49,6 +51,32 @@ class GrowingLog(Input):
         self._stopping = True
         if self.file:
             self.file.stop(_DRAIN_SECONDS)
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+
+    @property
+    def is_over(self) -> bool:
+        """Its pipe was closed, or it is of a format that is written in one go."""
+        return self.file is not None and self.file.ending == "closed"
+
+    def progress(self) -> float | None:
+        """The share of the bytes that has been read. A pipe does not tell."""
+        if not isinstance(self.file, GrowingFile):
+            return None
+        total = self._bytes_before
+        with suppress(OSError):  # it may be rotating
+            total += (facts := os.stat(self.path)).st_size
+            if not os.path.samestat(self.file.opened, facts):
+                parts = (part.path.stat() for part in self.unread_parts())
+                later = (each for each in parts if not os.path.samestat(each, self.file.opened))
+                total += self.file.opened.st_size + sum(each.st_size for each in later)
+        return round(min((self._bytes_before + self.file.bytes_read) / max(total, 1), 1), 3)
+
+    def seconds_since_written(self) -> float:
+        facts = self._facts() if isinstance(self.file, GrowingFile) else None
+        return max(time.time() - facts.st_mtime, 0) if facts else 0
 
     def unread_parts(self) -> list[Part]:
         latest = self._joint.latest
@@ -140,6 +168,7 @@ class GrowingLog(Input):
         return not numbered and len(earlier_parts(Path(self.path))) == len(unread)
 
     def _read(self, file: GrowingInput, options: ReadOptions, seam: list[Event]) -> Batches:
+        self._bytes_before += self.file.bytes_read if self.file else 0
         self.file = file
         if self._stopping:
             self.stop()

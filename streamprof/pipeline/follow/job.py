@@ -5,31 +5,28 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from streamprof.base.errors import ForeignError, InputError
+from streamprof.base.errors import InputError
 from streamprof.base.paths import natural_order, rotated_from, stem
-from streamprof.compare.digest import Digest, Unreadable, digest_of
-from streamprof.compare.job import Ranks, compare_ranks
+from streamprof.base.text import shorten
+from streamprof.compare.attempts import earlier_attempts
+from streamprof.compare.digest import Digest, Unreadable
+from streamprof.compare.job import Rank, Ranks, compare_ranks
 from streamprof.ledger.collector import Collector
 from streamprof.pipeline.folders import Folder, find_inputs, is_pattern
 from streamprof.pipeline.follow.log import Follower
-from streamprof.pipeline.parallel.task import refused, renamed
+from streamprof.pipeline.follow.rank import FollowedFile, signature_of
+from streamprof.pipeline.parallel.task import renamed
+from streamprof.snapshot.status import BY_URGENCY
 
 SCAN_SECONDS = 0.5
 GRACE_SECONDS = 3.0  # for a late file, where no header says how many ranks there are
-
-Signature = tuple[int, int, int]
-
-
-def _signature(path: Path) -> Signature | None:
-    try:
-        facts = path.stat()
-    except OSError:
-        return None
-    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+RESTART_SECONDS = 10.0  # for a launcher to start a failed job again
+GONE_SECONDS = 1.5  # a log that is missing for less may only be rotating
+_ROUND_SECONDS = 0.25  # for all ranks' turns, and again for their digests
+_LEAST_TURN = 0.002
 
 
 def _allow_many_files() -> None:
@@ -41,23 +38,6 @@ def _allow_many_files() -> None:
         most = 65536 if hard == resource.RLIM_INFINITY else hard
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
-
-
-@dataclass
-class _File:
-    follower: Follower | None  # let go of once it has ended
-    signature: Signature | None  # when it was opened
-    answer: Digest | Unreadable | None = None  # None while out of date
-
-    @property
-    def session_over(self) -> bool:
-        session = self.answer.session if isinstance(self.answer, Digest) else None
-        return session is not None and session.status != "unknown"
-
-    @property
-    def silent(self) -> bool:
-        """It has given no event yet, and may be no trace at all."""
-        return self.follower is not None and not self.follower.collector.live.clock.started
 
 
 class JobFollower:
@@ -75,12 +55,13 @@ class JobFollower:
         fixed = takewhile(lambda part: not any(s in part for s in "*?["), Path(location).parts)
         self.root = Path(os.path.abspath(Path(*fixed) if is_pattern(location) else location))
         self.ended = False
+        self._changes = 0  # of the set of files, and of those that have ended
         self.on_end: Callable[[str], None] = lambda file: None
         self._location = location
         self._new_collector = new_collector
         self._notify = notify
         self._names = Folder(self.root, [], [])
-        self._files: dict[Path, _File] = {}
+        self._files: dict[str, FollowedFile] = {}  # by the name to show
         self._next_scan = self._last_news = time.monotonic()
         self._stopping = self._scanned_last = False
         _allow_many_files()
@@ -93,8 +74,10 @@ class JobFollower:
         if not self._scanned_last and (self._stopping or time.monotonic() >= self._next_scan):
             self._scanned_last = self._stopping
             news = self._scan()
-        for path, file in self._files.items():
-            news |= self._read(path, file)
+        behind = sum(bool(f.follower and f.follower.is_behind) for f in self._files.values())
+        turn = max(_ROUND_SECONDS / (behind + 4), _LEAST_TURN)
+        for file in self._files.values():
+            news |= self._read(file, turn)
         if news:
             self._last_news = time.monotonic()
         elif not self._stopping and self._job_over():
@@ -111,80 +94,124 @@ class JobFollower:
         while not self.ended:
             self.poll()
 
-    def result(self) -> Ranks:
+    @property
+    def is_behind(self) -> bool:
+        return any(file.follower and file.follower.is_behind for file in self._files.values())
+
+    def edition(self) -> object:
+        """It differs whenever there is something new to show."""
+        if any(file.is_stale for file in self._files.values()):
+            return object()
+        return self._changes, [file.digested_at for file in self._files.values()]
+
+    def result(self, *, refresh: bool = True) -> Ranks:
+        """The latest attempt, with each rank's state.
+
+        Findings and curves are renewed a few ranks at a time, so that reading keeps up.
+        """
+        stale = [file for file in self._files.values() if file.is_stale]
+        deadline = time.monotonic() + _ROUND_SECONDS * refresh
+        for file in sorted(stale, key=lambda file: file.digested_at):
+            if file.needs_digest or time.monotonic() < deadline:
+                file.digest()
+        digests, unreadable = self._answers()
+        earlier = earlier_attempts(digests)
+        result = compare_ranks({n: d for n, d in digests.items() if n not in earlier}, unreadable)
+        if earlier:
+            result.notes.append(f"Left out as earlier attempts: {shorten(', '.join(earlier), 200)}")
+        for rank in result.ranks:
+            rank.state, rank.activity = self.file_of(rank).state(), self.file_of(rank).activity()
+        states = {rank.state for rank in result.ranks}
+        if not result.ranks or (result.missing_ranks and not self.ended):
+            states.add("waiting")
+        result.status = next(state for state in BY_URGENCY if state in states)
+        return result
+
+    def file_of(self, rank: Rank) -> FollowedFile:
+        return self._files[rank.file]
+
+    def whole(self) -> Ranks:
+        """What `ranks` says of the same files, once this has ended; and which fell silent."""
+        result = compare_ranks(*self._answers())
+        for rank in result.ranks:
+            if (file := self.file_of(rank)).state() == "silent":
+                rank.state, rank.activity = "silent", file.activity()
+                result.status = result.status or "silent"
+        return result
+
+    def _answers(self) -> tuple[dict[str, Digest], list[Unreadable]]:
         digests, unreadable = {}, []
-        for path in sorted(self._files, key=lambda path: natural_order(str(path))):
-            file = self._files[path]
-            if file.follower and not file.silent and file.answer is None:
-                file.answer = digest_of(path, file.follower.snapshot())
-            if isinstance(file.answer, Digest):
-                digests[self._names.name(path)] = file.answer
-            elif file.answer:
-                unreadable.append(file.answer)
-        return compare_ranks(digests, unreadable)
+        for name in sorted(self._files, key=natural_order):
+            answer = self._files[name].current()
+            if isinstance(answer, Digest):
+                digests[name] = answer
+            elif answer:
+                unreadable.append(renamed(self._names, answer))
+        return digests, unreadable
 
     def _scan(self) -> bool:
-        began = time.monotonic()
+        began, before = time.monotonic(), self._changes
         try:
             paths = find_inputs([self._location], saved_results=False).traces
         except InputError:  # not there yet
             paths = []
-        for path in self._files.keys() - set(paths):
-            file = self._files[path]
-            # A temporary name; a log that has begun may only be rotating.
-            if file.silent or not (file.follower or file.session_over):
-                del self._files[path]
-        fresh = False
-        for path in paths:
-            if self._wanted(path):
-                self._files[path] = _File(self._follower(path), _signature(path))
-                fresh = True
+        listed = set(paths)
+        for file in list(self._files.values()):
+            file.missing_since = None if file.path in listed else file.missing_since or began
+            # A file that is not being read had a temporary name, or was deleted.
+            patience = GONE_SECONDS if file.follower and not file.is_mute else 0
+            if file.missing_since and began - file.missing_since >= patience:
+                self._drop(file)
+        for path in filter(self._wanted, paths):
+            self._files[self._names.name(path)] = FollowedFile(path, self._follower(path))
+            self._changes += 1
         self._next_scan = began + max(SCAN_SECONDS, 10 * (time.monotonic() - began))
-        return fresh
+        return self._changes > before
+
+    def _drop(self, file: FollowedFile) -> None:
+        if file.follower:
+            file.follower.input.close()
+            self.on_end(str(file.path))
+        del self._files[self._names.name(file.path)]
+        self._changes += 1
 
     def _wanted(self, path: Path) -> bool:
-        if file := self._files.get(path):
-            # A trace that is written in one go may have been met half written.
-            return not (file.follower or file.session_over) and file.signature != _signature(path)
-        return rotated_from(path) not in self._files
+        if file := self._files.get(self._names.name(path)):
+            # It has been run again or, if it is written in one go, was met half written.
+            return not file.follower and file.signature != signature_of(path)
+        log = rotated_from(path)
+        return log is None or self._names.name(log) not in self._files
 
     def _follower(self, path: Path) -> Follower:
         name = stem(self._names.name(path))
         return Follower(str(path), lambda: self._new_collector(str(path), name), self._notify)
 
-    def _read(self, path: Path, file: _File) -> bool:
-        follower = file.follower
-        if follower is None:
+    def _read(self, file: FollowedFile, seconds: float) -> bool:
+        if file.follower is None:
             return False
         if self._stopping:
-            follower.stop()
-        try:
-            news = follower.poll()
-            if not follower.ended:
-                file.answer = None if news else file.answer
-                # Program output beside the logs must not keep an idle job alive.
-                return news and not file.silent
-            file.answer = (
-                refused(path, ForeignError(f"{path} holds no event"))
-                if file.silent
-                else digest_of(path, follower.snapshot())
-            )
-        except InputError as error:
-            file.answer = refused(path, error)
-        if isinstance(file.answer, Unreadable):
-            file.answer = renamed(self._names, file.answer)
-        file.follower = None
-        self.on_end(str(path))
-        return True
+            file.follower.stop()
+        news = file.read(seconds)
+        if file.follower is None:
+            self._changes += 1
+            self.on_end(str(file.path))
+        return news
 
     def _job_over(self) -> bool:
-        files = self._files.values()
-        if any(f.follower and not f.silent for f in files):
+        if not any(file.session_over for file in self._files.values()):
             return False
-        if not any(file.session_over for file in files):
+        for file in self._files.values():
+            if file.needs_digest:
+                file.digest()
+        digests = self._answers()[0]
+        earlier = earlier_attempts(digests)
+        latest = {name: digest for name, digest in digests.items() if name not in earlier}
+        if any(self._files[name].follower for name in latest):
             return False
-        digests = [file.answer for file in files if isinstance(file.answer, Digest)]
-        world_size = max(digest.world_size or 0 for digest in digests)
-        if world_size:
-            return len(digests) >= world_size
-        return time.monotonic() - self._last_news >= GRACE_SECONDS
+        world_size = max(digest.world_size or 0 for digest in latest.values())
+        if not world_size:
+            return time.monotonic() - self._last_news >= GRACE_SECONDS
+        sessions = [digest.session for digest in latest.values() if digest.session]
+        failures = [each.end_time_secs or 0 for each in sessions if each.status == "failure"]
+        may_restart = 0 <= time.time() - max(failures, default=0) < RESTART_SECONDS
+        return len(latest) >= world_size and not may_restart

@@ -9,18 +9,22 @@ from contextlib import contextmanager
 from typing import Protocol
 
 POLL_SECONDS = 0.1
+TICK_SECONDS = 1.0
 
 
 class Followed(Protocol):
     @property
     def ended(self) -> bool: ...
+    @property
+    def is_behind(self) -> bool: ...
+    def edition(self) -> object: ...
     def poll(self) -> bool: ...
     def stop(self) -> None: ...
     def finish(self) -> None: ...
 
 
 @contextmanager
-def _stopped_by_signals(stop: Callable[[], None]) -> Iterator[None]:
+def stopped_by_signals(stop: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -36,27 +40,42 @@ def _stopped_by_signals(stop: Callable[[], None]) -> Iterator[None]:
 def run_tail(
     followed: Followed,
     publish: Callable[[], None],
+    tick: Callable[[], None],
     publish_final: Callable[[], None],
     interval: float,
     idle_timeout: float | None,
-) -> None:
-    """Publishes at most once in `interval` seconds, and only when there is news."""
-    with _stopped_by_signals(followed.stop):
-        last_news = time.monotonic()
-        due, unpublished = last_news + min(interval, 1.0), False
+) -> bool:
+    """Publishes at most once in `interval` seconds, and only when there is news.
+
+    It ticks once in each second without that. Says whether a signal stopped it.
+    """
+    interrupted = threading.Event()
+
+    def interrupt() -> None:
+        interrupted.set()
+        followed.stop()
+
+    with stopped_by_signals(interrupt):
+        last_news = tick_due = time.monotonic()
+        due, published = last_news + min(interval, 1.0), followed.edition()
         while not followed.ended:
             news = followed.poll()
             now = time.monotonic()
             if news:
-                last_news, unpublished = now, True
+                last_news = now
             elif now - last_news >= (math.inf if idle_timeout is None else idle_timeout):
                 followed.finish()
             if followed.ended:
                 break
-            if unpublished and now >= due:
+            if now >= due and followed.edition() != published:
                 publish()
                 # However slow a snapshot is, reading gets at least half of the time.
-                due, unpublished = now + max(interval, 2 * (time.monotonic() - now)), False
-            elif not news:
-                time.sleep(min(POLL_SECONDS, due - now) if unpublished else POLL_SECONDS)
+                due = now + max(interval, 2 * (time.monotonic() - now))
+                tick_due, published = time.monotonic() + TICK_SECONDS, followed.edition()
+            elif now >= tick_due:
+                tick()
+                tick_due = now + max(TICK_SECONDS, 2 * (time.monotonic() - now))
+            elif not (news and followed.is_behind):
+                time.sleep(min(POLL_SECONDS, due - now) if due > now else POLL_SECONDS)
         publish_final()
+    return interrupted.is_set()

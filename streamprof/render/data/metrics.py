@@ -4,6 +4,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from streamprof.compare.job import Ranks
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.status import BY_URGENCY, Activity, State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -12,6 +13,12 @@ _MEANINGS = {
     "live_tensors": "Tensors that hold memory.",
     "peak_bytes": "The most live bytes so far.",
     "reserved_bytes": "Bytes that the allocator holds.",
+    "peak_reserved_bytes": "The most that the allocator has held.",
+    "steps_to_oom": "Steps until a leak fills the capacity.",
+    "status": "1 for the state that the job is in, and 0 for the others.",
+    "rank_status": "1 for the state that a rank is in, and 0 for the others.",
+    "last_event_age_seconds": "Time since the last event.",
+    "catch_up_ratio": "The share of the log that has been read, while catching up.",
     "capacity_bytes": "Bytes that the device can hold.",
     "out_of_memory_events": "Requests that failed.",
     "step": "The step that is under way.",
@@ -38,8 +45,21 @@ class _Gauges:
                 (gauge.labels(**labels) if labels else gauge).set(value)
 
 
+def _add_state(gauges: _Gauges, name: str, labels: dict[str, str], state: State | None) -> None:
+    for each in BY_URGENCY if state else ():
+        gauges.set({**labels, "status": each}, **{name: each == state})
+
+
+def _add_activity(gauges: _Gauges, labels: dict[str, str], activity: Activity | None) -> None:
+    if activity:
+        gauges.set(
+            labels, last_event_age_seconds=activity.age_secs, catch_up_ratio=activity.progress
+        )
+
+
 def _add_snapshot(gauges: _Gauges, snapshot: Snapshot) -> None:
     gauges.set({}, events=snapshot.events, findings=len(snapshot.findings))
+    _add_activity(gauges, {}, snapshot.activity)
     for name, device in snapshot.devices.items():
         gauges.set(
             {"device": name},
@@ -47,7 +67,9 @@ def _add_snapshot(gauges: _Gauges, snapshot: Snapshot) -> None:
             live_tensors=device.live_count,
             peak_bytes=device.peak.bytes,
             reserved_bytes=device.reserved.bytes if device.reserved else None,
-            capacity_bytes=device.capacity,
+            peak_reserved_bytes=device.reserved.peak_bytes if device.reserved else None,
+            capacity_bytes=snapshot.capacity_of(name),
+            steps_to_oom=snapshot.steps_to_oom(name),
             out_of_memory_events=device.oom_count,
             step=device.steps[-1].last_step if device.steps else None,
         )
@@ -55,11 +77,18 @@ def _add_snapshot(gauges: _Gauges, snapshot: Snapshot) -> None:
 
 def _add_job(gauges: _Gauges, job: Ranks) -> None:
     for rank in job.ranks:
+        labels = {"rank": str(rank.rank)}
+        gauges.set(labels, events=rank.events, findings=len(rank.findings))
+        _add_state(gauges, "rank_status", labels, rank.state)
+        _add_activity(gauges, labels, rank.activity)
         gauges.set(
-            {"rank": str(rank.rank), "device": rank.device or ""},
+            {**labels, "device": rank.device or ""},
             live_bytes=rank.live_bytes,
             peak_bytes=rank.peak_bytes,
-            reserved_bytes=rank.reserved_bytes,
+            reserved_bytes=rank.reserved_now_bytes,
+            peak_reserved_bytes=rank.reserved_bytes,
+            capacity_bytes=rank.capacity,
+            steps_to_oom=rank.steps_to_oom,
             out_of_memory_events=rank.oom_count,
             step=rank.last_step,
         )
@@ -68,6 +97,7 @@ def _add_job(gauges: _Gauges, job: Ranks) -> None:
 def metrics_text(result: Snapshot | Ranks) -> bytes:
     gauges = _Gauges()
     gauges.set({}, complete=result.complete)
+    _add_state(gauges, "status", {}, result.status)
     for name, count in result.anomalies.items():
         gauges.set({"name": name}, anomalies=count)
     if isinstance(result, Snapshot):

@@ -112,7 +112,8 @@ def excess_lines(result: Ranks) -> list[str]:
 
 def status(of: Rank | Run) -> str:
     marks = ["out of memory"] * bool(of.oom_count) + ["incomplete"] * (not of.complete)
-    return ", ".join([of.status, *marks])
+    is_silent = isinstance(of, Rank) and of.state == "silent"
+    return ", ".join(["silent" if is_silent else of.status, *marks])
 
 
 def ranks_table(result: Ranks, rows: int | None = ROWS) -> list[RenderableType]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from streamprof.base.text import printable
 from streamprof.base.units import format_size, plural
+from streamprof.render.text.status import state_words
 from streamprof.render.text.summary import caveats, devices_by_peak, oom_line, overview
 from streamprof.render.text.terminal import say, tell
 from streamprof.snapshot import Device, Snapshot
@@ -42,7 +43,8 @@ def status_line(snapshot: Snapshot) -> str:
     steps = [device.steps[-1].last_step for _, device in devices if device.steps]
     where = f"[{snapshot.moment(snapshot.t)}] {plural(snapshot.events, 'event')}"
     where += f", step {steps[0]}" if steps else ""
-    return " | ".join([where, *(f"{name}: {_figures(device)}" for name, device in devices)])
+    parts = [where, *(f"{name}: {_figures(device)}" for name, device in devices)]
+    return " | ".join(filter(None, [*parts, state_words(snapshot.status, snapshot.activity)]))
 
 
 def _alerts(snapshot: Snapshot) -> dict[object, str]:
@@ -69,6 +71,8 @@ def _screen(snapshot: Snapshot, width: int) -> "RenderableType":
         return Text(printable(content), style, no_wrap=True, overflow="ellipsis")
 
     rows = [row(f"{snapshot.name}: {overview(snapshot)}", "dim")]
+    style = "bold red" if snapshot.status in ("silent", "failed") else "bold"
+    rows.append(row(state_words(snapshot.status, snapshot.activity), style))
     rows += [Text(printable(alert), "yellow") for alert in list(_alerts(snapshot).values())[:5]]
     devices = devices_by_peak(snapshot)
     for position, (name, device) in enumerate(devices):
@@ -92,6 +96,10 @@ class LiveView:
         self._screen = screen
         self._print = tell if to_stderr else say
         self._alerted: set[object] = set()
+
+    @property
+    def is_screen(self) -> bool:
+        return self._screen is not None
 
     def update(self, snapshot: Snapshot) -> None:
         self.show(partial(_screen, snapshot), status_line(snapshot), _alerts(snapshot))

@@ -7,6 +7,7 @@ from itertools import islice
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, format_time, plural
 from streamprof.render.text.custom import custom_lines
+from streamprof.render.text.status import state_words
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Reserved
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Peak
@@ -36,6 +37,8 @@ def overview(snapshot: Snapshot) -> str:
         facts.append(f"rank {snapshot.rank}")
     if snapshot.session and snapshot.session.status != "unknown":
         facts.append(f"ended in {snapshot.session.status}")
+    elif snapshot.status == "silent":
+        facts.append(state_words(snapshot.status, snapshot.activity))
     return ", ".join(facts) + (f"; sizes are {snapshot.measure}" if snapshot.measure else "")
 
 

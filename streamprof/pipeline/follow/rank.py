@@ -1,0 +1,109 @@
+"""One file of a followed job."""
+
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from streamprof.base.errors import ForeignError, InputError
+from streamprof.compare.digest import Digest, Unreadable, digest_of
+from streamprof.pipeline.follow.log import Follower
+from streamprof.pipeline.parallel.task import refused
+from streamprof.snapshot.findings import Finding
+from streamprof.snapshot.status import Activity, State
+
+Signature = tuple[int, int, int]
+
+
+def signature_of(path: Path) -> Signature | None:
+    try:
+        facts = path.stat()
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
+class FollowedFile:
+    """Its follower, and with it the live set, is let go of once it has ended."""
+
+    def __init__(self, path: Path, follower: Follower) -> None:
+        self.path = path
+        self.follower: Follower | None = follower
+        self.signature = signature_of(path)
+        self.answer: Digest | Unreadable | None = None
+        self.findings: list[Finding] = []
+        self.missing_since: float | None = None
+        self.digested_at = 0.0
+        self._digested: tuple[int, int] | None = None  # the follower's run and changes
+        self._last_state: State = "waiting"
+        self._last_activity: Activity | None = None
+
+    @property
+    def session_over(self) -> bool:
+        session = self.answer.session if isinstance(self.answer, Digest) else None
+        return session is not None and session.status != "unknown"
+
+    @property
+    def is_mute(self) -> bool:
+        """It has given no event yet, and may be no trace at all."""
+        return self.follower is not None and not self.follower.collector.live.clock.started
+
+    @property
+    def is_stale(self) -> bool:
+        follower = self.follower
+        if follower is None or self.is_mute:
+            return False
+        return self._digested != (follower.run_number, follower.changes)
+
+    @property
+    def needs_digest(self) -> bool:
+        """There is none of this run yet."""
+        run = self.follower and self.follower.run_number
+        return self.is_stale and (self._digested is None or self._digested[0] != run)
+
+    def state(self) -> State:
+        return self.follower.state() if self.follower else self._last_state
+
+    def activity(self) -> Activity | None:
+        return self.follower.activity() if self.follower else self._last_activity
+
+    def read(self, seconds: float) -> bool:
+        """Says whether anything came. Program output must not keep an idle job alive."""
+        follower = self.follower
+        if follower is None:
+            return False
+        try:
+            news = follower.poll(seconds)
+            if not follower.ended:
+                return news and not self.is_mute
+            if self.is_mute:
+                raise ForeignError(f"{self.path} holds no event")
+            self.digest()
+            self._last_state, self._last_activity = follower.state(), follower.activity()
+        except InputError as error:
+            self.answer = refused(self.path, error)
+        if self.session_over:  # whatever changes it from now on is another run
+            self.signature = signature_of(self.path)
+        self.follower = None
+        return True
+
+    def digest(self) -> None:
+        assert self.follower is not None
+        snapshot = self.follower.snapshot()
+        self.answer, self.findings = digest_of(self.path, snapshot), snapshot.findings
+        self._digested = self.follower.run_number, self.follower.changes
+        self.digested_at = time.monotonic()
+
+    def current(self) -> Digest | Unreadable | None:
+        """The last digest, with the figures that cost nothing brought up to date."""
+        digest = self.answer
+        if not (self.follower and self.is_stale and isinstance(digest, Digest) and digest.device):
+            return digest
+        live = self.follower.collector.live
+        device = live.devices[digest.device]
+        digest = replace(digest, end=live.clock.now, events=live.clock.events)
+        digest.live_bytes, digest.last_step = device.live_bytes, live.step
+        if (last := device.peak_tensor) and device.peak_bytes > digest.peak_bytes:
+            digest.peak_bytes, digest.peak_t = device.peak_bytes, last.event.t
+            digest.peak_step, digest.peak_scope = last.step, last.scope
+        return digest
