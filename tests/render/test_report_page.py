@@ -77,7 +77,8 @@ def long(tab, url_of, long_log):
 
 
 def go_to_step(page, step):
-    page.click("#step", click_count=3)
+    page.focus("#step")
+    page.keyboard.press("Control+a")
     page.keyboard.type(str(step))
     page.keyboard.press("Enter")
 

@@ -63,10 +63,10 @@ class AddressPlot extends ZoomedPlot {
     return (this.boxes.findLast(within(0)) ?? this.boxes.findLast(within(3)))?.tensor;
   }
 
-  addressLabel(address) {
+  /** A narrow margin has room only for the offset from the start of the band. */
+  addressLabel(address, low) {
     if (address >= PACKED) return `+${formatSize(Number(address - PACKED))}`;
-    const digits = address.toString(16);
-    return isNarrow() && digits.length > 7 ? `…${digits.slice(-9, -3)}…` : `0x${digits}`;
+    return isNarrow() ? `+${formatSize(Number(address - low))}` : `0x${address.toString(16)}`;
   }
 
   /** Gaps are named in the margin, where they cover nothing. Addresses get the room that is left. */
@@ -99,7 +99,7 @@ class AddressPlot extends ZoomedPlot {
     for (const { low, size } of this.bands) {
       let address = (((low > lowest ? low : lowest) + step - 1n) / step) * step;
       for (let count = 0; address < low + BigInt(size) && count < 12; count++, address += step)
-        label(this.addressLabel(address), this.y(this.heightOf(address)), "--muted");
+        label(this.addressLabel(address, low), this.y(this.heightOf(address)), "--muted");
     }
   }
 

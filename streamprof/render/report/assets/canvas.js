@@ -150,11 +150,11 @@ class Plot {
   }
 
   /** What a tooltip says of the time under the pointer. */
-  placeDetails(x) {
+  placeDetails(x, position) {
     const piece = this.axis.pieces.find(({ left, right }) => left <= x && x < right);
     const length = piece && formatTime(piece.end - piece.start, state.data.clock);
     return [
-      element("b", {}, placeWords(this.axis.position(x))),
+      element("b", {}, placeWords(position)),
       piece?.isFold && muted(`Collapsed: nothing changes for ${length}.`),
       piece?.isSqueezed && muted("The start-up is squeezed."),
     ];

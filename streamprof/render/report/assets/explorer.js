@@ -126,7 +126,7 @@ function renderExplorer() {
   byId("explorer").hidden = !state.device;
   if (!state.device) return;
   const isStack = state.picture === "stack";
-  const left = isStack || isNarrow() ? 58 : 116;
+  const left = isStack || isNarrow() ? 62 : 116;
   plots.overview = new Overview(left).draw();
   plots.zoomed = new (isStack ? StackPlot : AddressPlot)(left).draw();
   byId("overview-plot").setAttribute(

@@ -58,8 +58,12 @@ function sizeTicks(low, high, count) {
 const exactSize = (bytes) => `${formatSize(bytes)} (${formatCount(bytes)} bytes)`;
 
 /** A level that may have changed within what is asked about. */
-const formatLevel = (low, high) =>
-  low === high ? exactSize(high) : `between ${formatSize(low)} and ${formatSize(high)}`;
+function formatLevel(low, high) {
+  if (low === high) return exactSize(high);
+  return formatSize(low) === formatSize(high)
+    ? `between ${formatCount(low)} and ${formatCount(high)} bytes`
+    : `between ${formatSize(low)} and ${formatSize(high)}`;
+}
 
 /** Source lines without their folders. */
 const briefLine = (line) =>

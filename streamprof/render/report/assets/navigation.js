@@ -165,6 +165,7 @@ function wireNavigation() {
   on("step-after", "click", () => goToNextStep(1));
   const goToTyped = ({ target }) =>
     Number.isInteger(target.valueAsNumber) && goToStep(target.valueAsNumber);
+  on("step", "focus", ({ target }) => target.select());
   on("step", "change", goToTyped);
   on("step", "keydown", (event) => event.key === "Enter" && goToTyped(event));
   on("colour", "change", ({ target }) => choose({ colourBy: target.value }));

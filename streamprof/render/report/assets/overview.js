@@ -22,8 +22,8 @@ function timelineLayers({ min, max, parts }) {
 }
 
 function forecastWords() {
-  const { forecast, steps, capacity } = state.device;
-  if (!forecast || !capacity) return "";
+  const { forecast, steps, capacity, peak } = state.device;
+  if (!forecast || !capacity || peak.bytes > capacity) return "";
   if (!forecast.steps) return "full at the next step";
   const [first, last] = [steps.at(-Math.min(steps.length, 20)), steps.at(-1)];
   const each =
@@ -56,7 +56,7 @@ class Overview extends Plot {
     const [edge, y] = [this.canvas.clientWidth - 2, this.hasCapacity ? this.y(capacity) : this.top];
     this.line("--alert", this.left, y, edge, y, [6, 3]);
     const words = `capacity ${formatSize(capacity)}${this.hasCapacity ? "" : ", above this scale"}`;
-    this.text("--alert", words, this.left + 4, this.hasCapacity ? y - 4 : y + 12, "left", true);
+    this.text("--alert", words, this.left + 18, this.hasCapacity ? y - 4 : y + 12, "left", true);
     if (!forecastWords()) return;
     const level = Math.max(...timeline.max.slice(Math.floor(timeline.max.length * 0.8)));
     this.line("--alert", this.right, this.y(level), edge, y, [2, 2]);
@@ -124,7 +124,7 @@ class Overview extends Plot {
       .filter(([, levels]) => levels[bucket])
       .map(([name, levels]) => [keyLabel("category", name), formatSize(levels[bucket])]);
     return [
-      this.placeDetails(x),
+      this.placeDetails(x, from),
       facts([["live", formatLevel(low, high)], this.reservedDetails(x)]),
       parts.length > 0 && [low < high && muted("At its highest:"), facts(parts)],
     ];

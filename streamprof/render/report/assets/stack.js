@@ -140,7 +140,7 @@ class StackPlot extends ZoomedPlot {
       this.text(
         "--alert",
         `capacity ${formatSize(capacity)}`,
-        this.left + 4,
+        this.left + 18,
         this.y(capacity) - 4,
         "left",
         true,

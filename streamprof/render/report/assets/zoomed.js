@@ -20,21 +20,20 @@ class ZoomedPlot extends Plot {
     );
   }
 
-  /** The fullest moment of a column, and its lowest and highest level. */
+  /** The fullest moment of a column. Without detail, its level is known only as a range. */
   column(x) {
     const { tensors } = this;
     const [from, to] = [this.axis.position(x), this.axis.position(x + 1)];
-    const [first, last] = [tensors.momentAt(from), tensors.momentAt(to)];
-    let [index, low] = [first, tensors.levels[first] ?? 0];
-    for (let at = first + 1; at <= last; at++) {
-      if (tensors.levels[at] > (tensors.levels[index] ?? 0) || at === tensors.peak) index = at;
-      low = Math.min(low, tensors.levels[at]);
-    }
+    const level = (index) => tensors.levels[index] ?? 0;
+    let index = tensors.momentAt(from);
+    for (let at = index + 1, last = tensors.momentAt(to); at <= last; at++)
+      if (level(at) > level(index) || at === tensors.peak) index = at;
     const position = Math.max(tensors.positions[index] ?? 0, from);
-    if (tensors.covers(from, to))
-      return { index, position, isKnown: true, low, high: tensors.levels[index] ?? 0 };
-    const [least, high] = levelRange(state.device.timeline, from, to);
-    return { index, position, isKnown: false, low: least, high };
+    const isKnown = tensors.covers(position);
+    const [low, high] = isKnown
+      ? [level(index), level(index)]
+      : levelRange(state.device.timeline, from, to);
+    return { index, position, isKnown, low, high };
   }
 
   columnAt(x) {
@@ -114,10 +113,10 @@ class ZoomedPlot extends Plot {
 
   details(x, y) {
     const tensor = this.tensorAt(x, y);
-    const { low, high } = this.columnAt(x);
+    const { low, high, position } = this.columnAt(x);
     return [
       tensor && [tensorDetails(tensor, this.tensors, true), element("hr", {})],
-      this.placeDetails(x),
+      this.placeDetails(x, position),
       facts([["live", formatLevel(low, high)], this.reservedDetails(x)]),
     ];
   }
