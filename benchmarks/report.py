@@ -19,9 +19,8 @@ def on_many_devices(log: Path) -> Path:
     """The same run, with its tensors dealt out to 256 devices."""
     path = log.with_name("256_devices.jsonl")
     if not path.exists():
-        with log.open() as lines:
-            dealt = (line.replace("cuda:0", f"cuda:{n % 256}") for n, line in enumerate(lines))
-            path.write_text("".join(dealt))
+        with log.open() as lines, path.open("w") as dealt:
+            dealt.writelines(x.replace("cuda:0", f"cuda:{n % 256}") for n, x in enumerate(lines))
     return path
 
 

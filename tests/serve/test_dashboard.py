@@ -1,8 +1,5 @@
-import http.client
 import json
 import socket
-import subprocess
-from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -11,16 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from streamprof import TensorProduce
 from streamprof.serve.dashboard import serving
 from streamprof.serve.site import host_check
-from tests.support import STREAMPROF, cli, log_bytes, snapshot_of, wait_for
+from tests.serve.servers import append, get, serving_command
+from tests.support import cli, snapshot_of, wait_for
 
 ODD_DEVICE = 'cuda"0\n'
-
-
-def get(url, path, method="GET", **headers):
-    with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=30)) as connection:
-        connection.request(method, path, headers=headers)
-        response = connection.getresponse()
-        return response.status, response.read()
 
 
 @pytest.fixture(scope="module")
@@ -71,19 +62,8 @@ def test_a_port_in_use_is_one_line(url, tmp_path):
     assert "in use" in cli("tail", tmp_path / "log", "--serve", "--port", urlsplit(url).port).error
 
 
-@contextmanager
 def served(target):
-    command = [*STREAMPROF, "tail", target, "--serve", "--port", "0", "--every", "50ms"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        try:
-            yield process.stderr.readline().split()[-1].decode(), process
-        finally:
-            process.terminate()
-
-
-def append(path, *records):
-    with path.open("ab") as file:
-        file.write(log_bytes(records))
+    return serving_command("tail", target, "--every", "50ms")
 
 
 def produce(number):

@@ -113,7 +113,7 @@ class DetailHandler(Handler):
     def _detail(self, lane: Lane, findings: Sequence[Finding]) -> Detail:
         end = (self._live.clock.now, free_order(self._live.serial, self._frees) + 1)
         windows = lane.windows(self._limit(), end)
-        tensors = folded(self._lives(lane, windows), windows, self._limit() // 2, findings)
+        tensors = folded(self._lives(lane, windows), windows, self._limit() // 4, findings)
         cited = {life.stack for life in tensors if life.stack is not None}
         stacks = {stack: self._live.stacks.frames(stack) for stack in cited}
         return Detail(windows, tensors, lane.peak(), lane.steps(), lane.phases(end[0]), stacks)

@@ -117,7 +117,9 @@ function holderRows(by) {
 }
 
 function renderHolders() {
-  const by = tellingWay(["line", "scope", "name"]);
+  const { peak } = state.device;
+  const way = tellingWay(["line", "scope", "name"]);
+  const by = peak.scopeRows.length && peak.by[way][0][1] * 50 < peak.bytes ? "scope" : way;
   refill(
     byId("holders-in-brief"),
     element("h2", {}, "What holds the peak"),

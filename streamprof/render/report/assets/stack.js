@@ -35,34 +35,40 @@ class StackPlot extends ZoomedPlot {
     return this.shadeTable.get(name);
   }
 
-  /** The tensors that some column shows, each with its pixels. */
+  /** The tensors that some column shows. Thin neighbours of one colour that last through are one. */
   strips() {
     const [first, last] = [this.columns[0].index, this.columns.at(-1).index];
+    const thin = (this.high - this.low) / 400;
     const shadesOf = new Map();
-    return this.tensors.counted
-      .filter(({ born, freed }) => born <= last && freed > first)
-      .map((tensor) => {
-        const { kind, size, born, freed } = tensor;
-        const shades = shadesOf.get(kind) ?? shadesOf.set(kind, this.shades(kind)).get(kind);
-        const isPicked = this.isMarked?.(tensor) ?? false;
-        const isDimmed = this.isMarked && !isPicked;
-        const [fill, edge] = isDimmed
-          ? [shades[4], shades[4]]
-          : [shades[size * 400 > this.high - this.low ? born % 3 : 1], shades[3]];
-        return {
+    const strips = [];
+    for (const tensor of this.tensors.counted) {
+      const { kind, size, born, freed } = tensor;
+      if (born > last || freed <= first) continue;
+      const shades = shadesOf.get(kind) ?? shadesOf.set(kind, this.shades(kind)).get(kind);
+      const isPicked = this.isMarked?.(tensor) ?? false;
+      const isDimmed = Boolean(this.isMarked) && !isPicked;
+      const fill = isDimmed ? shades[4] : shades[size > thin ? born % 3 : 1];
+      const isPlain =
+        size < thin && born <= first && freed > last && !isPicked && tensor !== this.pinned;
+      const below = strips.at(-1);
+      if (isPlain && below?.isPlain && below.fill === fill && below.size < thin) below.size += size;
+      else
+        strips.push({
           tensor,
           size,
           born,
           freed,
           fill,
-          edge,
+          edge: shades[isDimmed ? 4 : 3],
           isPicked,
           isDimmed,
+          isPlain,
           base: -1,
           since: 0,
           label: null,
-        };
-      });
+        });
+    }
+    return strips;
   }
 
   /** Paints the columns into an image, and notes where each large tensor stands still for longest. */
@@ -79,6 +85,7 @@ class StackPlot extends ZoomedPlot {
       pixel(this.colour(name), "#000000", 0),
     );
     const least = Math.round(MARK_PIXELS * devicePixelRatio);
+    const [labelled, { pinned }] = [LABEL.height * devicePixelRatio, this];
     const live = [];
     let next = 0;
     this.columns.forEach(({ index, high }, column) => {
@@ -91,11 +98,11 @@ class StackPlot extends ZoomedPlot {
         const top = row(Math.min((base += strip.size), high));
         if (top > bottom) run(column, bottom, top, strip.fill);
         if (top - bottom > 2 * least) run(column, top - 1, top, strip.edge);
-        if (top - bottom >= LABEL.height * devicePixelRatio)
+        if (Math.min(top, height) - Math.max(bottom, 0) >= labelled)
           this.noteRoom(strip, column, Math.max(bottom, 0), Math.min(top, height));
-        if (strip.isPicked && top - bottom < least) picked.push([top, strip.fill]);
-        if (strip.tensor === this.pinned)
-          picked.push([top, ink], [Math.min(bottom + least, top), ink]);
+        if (strip.isPicked && top - bottom < least && picked.at(-1)?.[0] !== top)
+          picked.push([top, strip.fill]);
+        if (strip.tensor === pinned) picked.push([top, ink], [Math.min(bottom + least, top), ink]);
         bottom = top;
       }
       live.length = kept;
@@ -108,11 +115,7 @@ class StackPlot extends ZoomedPlot {
   noteRoom(strip, column, bottom, top) {
     if (Math.abs(strip.base - bottom) > 1) Object.assign(strip, { base: bottom, since: column });
     const width = column - strip.since;
-    if (
-      width >= LABEL.width &&
-      top - bottom >= LABEL.height * devicePixelRatio &&
-      width > (strip.label?.width ?? 0)
-    )
+    if (width >= LABEL.width && width > (strip.label?.width ?? 0))
       strip.label = {
         x: this.left + strip.since,
         y: this.bottom - (top + bottom) / 2 / devicePixelRatio,
