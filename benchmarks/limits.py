@@ -16,13 +16,15 @@ CASES = (  # the log, the command, and its MiB
 
 if __name__ == "__main__":
     benchmark = Benchmark(__doc__)
+    replays = []
     with tempfile.TemporaryDirectory(dir=benchmark.work) as scratch:
         for (way, count), command, mib in CASES:
             log = benchmark.made("extreme_log", way, count)
             output = Path(scratch, f"{command}-{log.name}")
             done = run([*STREAMPROF, command, log, "-o", output, "--json"])
-            if command == "replay":
-                check_peak(done, log)
+            replays += [(done, log)] if command == "replay" else []
             what = f"{command} -o, {way} {count:,} ({done.seconds:.0f} s)"
             benchmark.at_most(what, done.mib, mib, " MiB")
+    for replay in replays:  # last, since a child's memory counts from its parent's
+        check_peak(*replay)
     benchmark.finish()

@@ -1,10 +1,6 @@
 """The command line. Each command is the function `command` of the module with its name."""
 
-import atexit
-import gc
 import importlib
-import io
-import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -13,6 +9,7 @@ import typer
 
 from streamprof.base.errors import StreamprofError
 from streamprof.base.version import GENERATOR
+from streamprof.cli.process import drop_lost_output, prepare, tidy_exit_on_signals
 from streamprof.render.text.terminal import say, tell
 
 COMMANDS = (
@@ -69,33 +66,20 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     return app
 
 
-def _prepare_process() -> None:
-    gc.set_threshold(500_000)  # events form no cycles
-    atexit.register(gc.freeze)  # spares Python a last walk over every object
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy's idle threads spin
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # a scheduler may start us with it closed
-            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-
-
-def _drop_lost_output() -> None:
-    """Or Python would try to write it again on its way out."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits with its status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # Importing only the command that was asked for keeps start-up short.
     names = [name for name in COMMANDS if [name] == arguments[:1]]
-    if names != ["run"]:  # there, the process belongs to the user's script
-        _prepare_process()
+    if names == ["run"]:  # there, the process belongs to the user's script
+        _run(names, arguments)
+    else:
+        prepare()
+        with tidy_exit_on_signals():
+            _run(names, arguments)
+
+
+def _run(names: list[str], arguments: list[str]) -> None:
     try:
         app = build_app(names or COMMANDS)
     except KeyboardInterrupt:
@@ -105,5 +89,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (StreamprofError, OSError) as error:
         if not isinstance(error, BrokenPipeError):
             tell(f"streamprof: error: {error}")
-        _drop_lost_output()
+        drop_lost_output()
         sys.exit(1)

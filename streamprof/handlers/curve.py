@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from streamprof.ledger.resolution import Resolution
 from streamprof.snapshot.history import Timeline
 
 BUCKETS = 1024
@@ -75,8 +76,9 @@ class _Buckets(NamedTuple):
 class Curve:
     """Takes the level after each change, from `start` on. Earlier points set the first level."""
 
-    def __init__(self, start: int) -> None:
+    def __init__(self, start: int, resolution: Resolution) -> None:
         self._start = start
+        self._resolution = resolution
         self._shift = 0
         self._buckets: _Buckets | None = None
         self._initial: Ints = np.zeros(1, np.int64)
@@ -90,7 +92,7 @@ class Curve:
             times, levels = times[early:], levels[early:]
         if not len(times):
             return
-        shift = shift_to_fit(int(times[-1]) - self._start, BUCKETS)
+        shift = shift_to_fit(int(times[-1]) - self._start, self._resolution.along(BUCKETS))
         totals = levels[:, 0] if levels.shape[1] == 1 else levels.sum(axis=1)
         new = _Buckets(elapsed(times, self._start), totals, totals, levels, levels).combined(shift)
         if self._buckets is not None:
@@ -101,7 +103,7 @@ class Curve:
 
     def timeline(self, end: int, part_names: Sequence[str] = ()) -> Timeline:
         span = max(end - self._start, 0)
-        shift = max(shift_to_fit(span, BUCKETS), self._shift)
+        shift = max(shift_to_fit(span, self._resolution.along(BUCKETS)), self._shift)
         count = (span >> shift) + 1
         parts = max(len(part_names), 1)
         initial = np.pad(self._initial, (0, parts - len(self._initial)))

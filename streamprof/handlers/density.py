@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamprof.handlers.curve import elapsed, joined, shift_to_fit
+from streamprof.ledger.resolution import Resolution
 from streamprof.snapshot.history import Density
 
 ROWS = 256
@@ -35,12 +36,12 @@ class Boxes(NamedTuple):
         return Boxes(self.address[keep], self.size[keep], self.start[keep], self.end[keep])
 
 
-def _touched_cells(first: Unsigned, last: Unsigned) -> Unsigned | None:
+def _touched_cells(first: Unsigned, last: Unsigned, rows: int) -> Unsigned | None:
     """All cells in these inclusive ranges, or None if they are more than the rows."""
     first, last = np.sort(first), np.sort(last)
     opens = np.concatenate(([True], first[1:] > last[:-1]))
     first, last = first[opens], last[np.append(opens[1:], True)]
-    if (last - first).sum(dtype=np.float64) + len(first) > ROWS:
+    if (last - first).sum(dtype=np.float64) + len(first) > rows:
         return None
     lengths = (last - first).astype(np.int64) + 1
     offsets = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
@@ -49,8 +50,10 @@ def _touched_cells(first: Unsigned, last: Unsigned) -> Unsigned | None:
 
 
 class DensityGrid:
-    def __init__(self, start: int) -> None:
-        self._start = start
+    def __init__(self, start: int, resolution: Resolution) -> None:
+        self._start = self._end = start
+        self._resolution = resolution
+        self._rows, self._columns = ROWS, COLUMNS
         self._time_shift = 0
         self._address_shift = 0
         self._cells: Unsigned = np.zeros(0, np.uint64)
@@ -70,10 +73,22 @@ class DensityGrid:
     def add(self, boxes: Boxes) -> None:
         self._waiting.append(boxes)
         self._waiting_count += len(boxes.size)
-        if self._waiting_count >= _BOXES_AT_ONCE or len(self._waiting) >= 256:
+        most = self._resolution.entries(_BOXES_AT_ONCE)
+        if self._waiting_count >= most or len(self._waiting) >= most // 32:
             self._fold()
 
+    def _coarsen(self) -> None:
+        self._rows, self._columns = map(self._resolution.along, (ROWS, COLUMNS))
+        if self.count:
+            self._fit_time(self._end)
+            first = self._cells << np.uint64(self._address_shift)
+            self._fit_addresses(first, first)
+            self._narrow = self._by_column()[: self._rows + 2, : self._columns + 2].copy()
+            self._corners = np.zeros_like(self._narrow)
+
     def _fold(self) -> None:
+        if self._rows != self._resolution.along(ROWS):
+            self._coarsen()
         waiting, self._waiting, self._waiting_count = self._waiting, [], 0
         if not any(part.size.any() for part in waiting):
             return
@@ -81,7 +96,7 @@ class DensityGrid:
         if not boxes.size.all():
             boxes = boxes.where(boxes.size > 0)
         if not self.count:
-            self._corners, self._narrow = np.zeros((2, ROWS + 2, COLUMNS + 2))
+            self._corners, self._narrow = np.zeros((2, self._rows + 2, self._columns + 2))
         self.count += len(boxes.size)
         low = boxes.address
         high = low + np.minimum(boxes.size.view(np.uint64) - np.uint64(1), _TOP - low)
@@ -93,7 +108,7 @@ class DensityGrid:
         row_bytes, bucket = 1 << self._address_shift, float(1 << self._time_shift)
         bottom: Floats = (low & np.uint64(row_bytes - 1)).view(np.int64) / float(row_bytes)
         bottom += rows
-        top = np.minimum(bottom + boxes.size / float(row_bytes), ROWS)
+        top = np.minimum(bottom + boxes.size / float(row_bytes), self._rows)
         left = elapsed(boxes.start, self._start) / bucket
         right = elapsed(boxes.end, self._start) / bucket
         # Most boxes lie within one column, and need a quarter of the work.
@@ -133,10 +148,12 @@ class DensityGrid:
         self._corners.fill(0)
 
     def _fit_time(self, end: int) -> None:
-        shift = shift_to_fit(end - self._start, COLUMNS)
+        self._end = max(self._end, end)
+        shift = shift_to_fit(end - self._start, self._columns)
         if shift > self._time_shift:
             doublings = shift - self._time_shift
-            starts = np.arange(0, COLUMNS + 2, min(2**doublings, COLUMNS + 2))
+            width = self._corners.shape[1]
+            starts = np.arange(0, width, min(2**doublings, width))
             merged = np.zeros_like(self._corners)
             merged[:, : len(starts)] = np.add.reduceat(self._by_column(), starts, axis=1)
             self._store(merged / 2.0**doublings)
@@ -144,11 +161,13 @@ class DensityGrid:
 
     def _fit_addresses(self, low: Unsigned, high: Unsigned) -> None:
         # No shift that leaves the largest box more than all the rows can do.
-        shift = max(self._address_shift, shift_to_fit(int((high - low).max()), ROWS) - 1)
+        shift = max(self._address_shift, shift_to_fit(int((high - low).max()), self._rows) - 1)
         while True:
             old = self._cells >> np.uint64(shift - self._address_shift)
             cells = _touched_cells(
-                np.append(low >> np.uint64(shift), old), np.append(high >> np.uint64(shift), old)
+                np.append(low >> np.uint64(shift), old),
+                np.append(high >> np.uint64(shift), old),
+                self._rows,
             )
             if cells is not None:
                 break
@@ -185,7 +204,7 @@ def _spread(
     grid: Floats, bottom: Floats, top: Floats, columns: list[tuple[NDArray[np.intp], Floats]]
 ) -> None:
     for row, row_weight in (*_split(bottom, 1), *_split(top, -1)):
-        row *= COLUMNS + 2
+        row *= grid.shape[1]
         for column, column_weight in columns:
             np.add.at(grid.reshape(-1), row + column, row_weight * column_weight)
 

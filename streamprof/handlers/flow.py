@@ -11,6 +11,7 @@ from streamprof.handlers.curve import int_array, joined
 from streamprof.handlers.density import Boxes, DensityGrid
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
+from streamprof.ledger.resolution import Resolution
 from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk, Flow
@@ -30,14 +31,19 @@ def _ranking(boxes: Boxes) -> NDArray[np.intp]:
 class _Lane:
     """One device's chunks with real addresses, or its packed ones."""
 
-    def __init__(self, start: int, packed: bool) -> None:
+    def __init__(self, start: int, packed: bool, resolution: Resolution) -> None:
         self.packed = packed
-        self.grid = DensityGrid(start)
+        self.grid = DensityGrid(start, resolution)
+        self._resolution = resolution
         # Those that may yet be drawn exactly. Keeping the tensors themselves would pin small
         # objects all over Python's heap, which slows every later allocation.
         self.encoded: list[bytes] = []
         self._boxes: list[Boxes] = []
         self._least_area = 1.0
+
+    @property
+    def most(self) -> int:
+        return self._resolution.entries(EXACT_CHUNKS)
 
     def fork(self) -> "_Lane":
         twin = copy.copy(self)
@@ -49,17 +55,18 @@ class _Lane:
         boxes = Boxes(address.view(np.uint64), size, start, end)
         large = _area(boxes) >= self._least_area
         rows = large.nonzero()[0]
-        if len(rows) > EXACT_CHUNKS:
+        most = self.most
+        if len(rows) > most:
             rows = rows[_ranking(boxes.where(rows))]
-            large[rows[EXACT_CHUNKS:]] = False
-            rows = rows[:EXACT_CHUNKS]
+            large[rows[most:]] = False
+            rows = rows[:most]
         if len(rows):
             self.encoded += [marshal.dumps(placed.facts(row), 2) for row in rows.tolist()]
             self._boxes.append(boxes.where(rows))
             boxes = boxes._replace(size=np.where(large, 0, size))  # the grid passes over those
         self.grid.add(boxes)
-        if len(self.encoded) > EXACT_CHUNKS * 1.3 or len(self._boxes) > 256:
-            self._keep(EXACT_CHUNKS)
+        if len(self.encoded) > most * 1.3 or len(self._boxes) > most // 8:
+            self._keep(most)
 
     def _keep(self, count: int) -> None:
         boxes = Boxes(*joined(*self._boxes))
@@ -67,12 +74,12 @@ class _Lane:
         self.grid.add(boxes.where(order[count:]))
         self.encoded = [self.encoded[row] for row in order[:count].tolist()]
         self._boxes = [boxes.where(order[:count])]
-        if len(self.encoded) == EXACT_CHUNKS:
+        if len(self.encoded) == self.most:
             self._least_area = _area(self._boxes[0])[-1]
 
     def chunks(self, count: int) -> list[Chunk]:
         if self.encoded:
-            self._keep(count)
+            self._keep(min(count, self.most))
         return [chunk_of(marshal.loads(each)) for each in self.encoded]
 
 
@@ -85,7 +92,8 @@ class FlowHandler(Handler):
 
     def _lane(self, device: DeviceState, packed: bool) -> _Lane:
         if (device, packed) not in self._lanes:
-            self._lanes[device, packed] = _Lane(self._live.clock.start, packed)
+            live = self._live
+            self._lanes[device, packed] = _Lane(live.clock.start, packed, live.resolution)
         return self._lanes[device, packed]
 
     def _take_finished(self, device: DeviceState, placed: Placed) -> None:
@@ -101,7 +109,7 @@ class FlowHandler(Handler):
                     lane.add(placed)
                 lanes.append((snapshot.devices[name].flow, lane))
         # A lane with few chunks leaves its share to the others.
-        lanes.sort(key=lambda pair: min(len(pair[1].encoded), EXACT_CHUNKS))
+        lanes.sort(key=lambda pair: min(len(pair[1].encoded), pair[1].most))
         budget = EXACT_CHUNKS
         for done, (flow, lane) in enumerate(lanes):
             chunks = lane.chunks(budget // (len(lanes) - done))

@@ -23,7 +23,7 @@ class ReservedMemory:
         self.lists_segments = False
         self.bytes = 0
         self._peak_bytes, self._peak_t = -1, 0
-        self._curve = Curve(live.clock.start)
+        self._curve = Curve(live.clock.start, live.resolution)
         self._points: list[int] = []  # time, level, and so on
         self._ended: list[tuple[int, int, int, int, int]] = []  # a heap by area
         self._ended_count = 0
@@ -32,6 +32,10 @@ class ReservedMemory:
         self._peak_serial = -1
         self._bytes_at_peak: int | None = None
         self._freed_since_peak: list[Segment] = []
+
+    @property
+    def _spans(self) -> int:
+        return self._live.resolution.entries(MAX_SPANS)
 
     def reserve(self, event: SegmentAlloc) -> None:
         self._follow_live_peak()
@@ -68,7 +72,7 @@ class ReservedMemory:
         if total > self._peak_bytes:
             self._peak_bytes, self._peak_t = total, t
         self._points += (t, min(total, MAX_BYTES))
-        if len(self._points) >= _BUFFERED_POINTS:
+        if len(self._points) >= self._live.resolution.entries(_BUFFERED_POINTS):
             self._flush()
 
     def _follow_live_peak(self) -> None:
@@ -83,7 +87,7 @@ class ReservedMemory:
             if segment.value.serial < self._peak_serial:
                 self._freed_since_peak.append(segment)
             self._ended_count += 1
-            keep = heapq.heappush if len(self._ended) < MAX_SPANS else heapq.heappushpop
+            keep = heapq.heappush if len(self._ended) < self._spans else heapq.heappushpop
             keep(self._ended, _span(segment, t))
 
     def _flush(self) -> None:
@@ -105,7 +109,7 @@ class ReservedMemory:
         spans += [(_span(segment, now), True) for segment in self.segments]
         shown = [
             SegmentSpan(addr, size, start, None if held else end)
-            for (_, addr, size, start, end), held in heapq.nlargest(MAX_SPANS, spans)
+            for (_, addr, size, start, end), held in heapq.nlargest(self._spans, spans)
         ]
         return Reserved(
             bytes=self.bytes,

@@ -26,11 +26,11 @@ class _Rows:
         self._steps_per_row = 1
         self._steps = 0
 
-    def add(self, row: StepRow) -> None:
+    def add(self, row: StepRow, most: int) -> None:
         if self._steps % self._steps_per_row:
             self.rows[-1] = _merged(self.rows[-1], row)
         else:
-            if len(self.rows) == MAX_ROWS:
+            while len(self.rows) >= most and len(self.rows) % 2 == 0:
                 self.rows = list(map(_merged, self.rows[::2], self.rows[1::2]))
                 self._steps_per_row *= 2
             self.rows.append(row)
@@ -56,7 +56,7 @@ class StepsHandler(Handler):
 
     def on_step(self, event: Step) -> None:
         for device, row in self.current_rows():
-            self._rows[device].add(row)
+            self._rows[device].add(row, self._live.resolution.entries(MAX_ROWS))
             for listener in self.listeners:
                 listener(device, row)
         for device in self._live.devices.values():

@@ -36,11 +36,11 @@ class TimelineHandler(Handler):
         self._slice_start, start = now, self.start()
         if now < start:
             return start
-        shift = shift_to_fit(now - start, BUCKETS)
+        shift = shift_to_fit(now - start, self._live.resolution.along(BUCKETS))
         return start + (((now - start >> shift) + 1) << shift)
 
     def _close_slice(self) -> None:
-        t = self._slice_start
+        t, most = self._slice_start, self._live.resolution.entries(_POINTS_AT_ONCE)
         for device in self._live.devices.values():
             if device.slice_high > device.slice_low or device.by_category:
                 parts, level = tuple(device.by_category), device.live_bytes
@@ -52,12 +52,12 @@ class TimelineHandler(Handler):
                 )
                 device.slice_high = device.slice_low = level
                 device.by_category_at_high = parts
-                if len(points) >= _POINTS_AT_ONCE:
+                if len(points) >= most:
                     self._fold(device)
 
     def _fold(self, device: DeviceState) -> Curve:
         if device not in self._curves:
-            self._curves[device] = Curve(self.start())
+            self._curves[device] = Curve(self.start(), self._live.resolution)
         if points := self._points.pop(device, None):
             times, totals, parts = zip(*points, strict=True)
             levels = np.zeros((len(points), len(self._live.categories)), np.int64)

@@ -31,6 +31,7 @@ from streamprof.events.quick import MAX_NAME, PlainProduce, UnreadOperator
 from streamprof.ledger.declarations import Declarations
 from streamprof.ledger.extent import ADDRESS_LIMIT, cut_texts, extent_of
 from streamprof.ledger.handler import Handler
+from streamprof.ledger.resolution import Resolution
 from streamprof.ledger.scopes import ScopeNode, ScopeStacks, fold_counters
 from streamprof.ledger.stacks import StackTable
 from streamprof.ledger.tensor import Clock, DeviceState, ScopeAccount, Tensor
@@ -61,6 +62,7 @@ class LiveState(Handler):
     def __init__(self) -> None:
         self.clock = Clock()
         self.anomalies = Anomalies()
+        self.resolution = Resolution()
         self.scopes = ScopeStacks(self.anomalies)
         self.names = Declarations(self.anomalies)
         self.stacks = StackTable(self.anomalies)
@@ -92,6 +94,7 @@ class LiveState(Handler):
             if len(self.devices) >= MAX_DEVICES:
                 raise InputError(f"more than {MAX_DEVICES} devices; write one log for each process")
             self.devices[name] = DeviceState(name)
+            self.resolution.share_among(len(self.devices))
             for listener in self.device_listeners:
                 listener(self.devices[name])
         return self.devices[name]

@@ -3,7 +3,8 @@ from xml.etree import ElementTree
 import pytest
 
 from streamprof import Collector, TensorProduce, TensorRelease
-from tests.support import cli, write_log
+from streamprof.events import DeviceInfo, Step
+from tests.support import cli, snapshot_of, write_log
 
 SVG, TAG = "{http://www.w3.org/2000/svg}", "{https://megengine.org.cn}"
 FAR = 2**63 + 2**40
@@ -91,3 +92,23 @@ def test_a_snapshots_picture_shows_every_device_and_stays_small_despite_long_nam
     document = collector.snapshot().to_svg()
     assert len(document.encode()) <= 3 * 2**20
     assert all(f"cuda:{n}: peak 512 B" in document for n in range(8))
+
+
+def test_many_devices_get_coarser_tables_whenever_they_turn_up():
+    def lifetimes():
+        for n in range(6000):
+            yield TensorProduce(n * 10, n, 512 + n % 7, addr=n % 300 * 1024, device="cuda:0")
+            yield from [TensorRelease(n * 10 + 5, n - 50)] * (n >= 50)
+            yield from [Step(n * 10 + 5, n)] * (n < 700)
+
+    others = [DeviceInfo(f"cuda:{number}") for number in range(1, 100)]
+    full = snapshot_of(lifetimes()).devices["cuda:0"]
+    early, late = (
+        snapshot_of(events).devices["cuda:0"]
+        for events in ([*others, *lifetimes()], [*lifetimes(), *others])
+    )
+    assert (late.timeline, late.flow) == (early.timeline, early.flow)
+    assert early.timeline.bucket == 4 * full.timeline.bucket
+    assert max(early.timeline.max) == early.peak.bytes == full.peak.bytes
+    assert (len(early.flow.chunks), early.flow.folded) == (125, 6000 - 125)
+    assert [(row.step, row.last_step) for row in early.steps[:2]] == [(0, 3), (4, 7)]

@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.json import encode
 
 import streamprof
 from streamprof.base.files import scratch_folder
@@ -98,4 +99,4 @@ def test_the_events_come_back_as_they_went_in(records):
     ]
     with table_of(records) as table:
         events = [event for batch in Input(table.path).batches(detail=True) for event in batch]
-    assert events[1:] == LogDecoder(detail=True).feed(log_bytes(records))
+    assert encode(events[1:]) == encode(LogDecoder(detail=True).feed(log_bytes(records)))

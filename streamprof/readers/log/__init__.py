@@ -29,7 +29,9 @@ def _decoder(**quick: type) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(Union[strict])  # noqa: UP007
 
 
-_STRICT, _QUICK = _decoder(), _decoder(produce=PlainProduce, operator=UnreadOperator)
+_STRICT = _decoder()
+_QUICK = _decoder(produce=PlainProduce, operator=UnreadOperator)
+_QUICK_WITH_OPERATORS = _decoder(produce=PlainProduce)
 _STRICT_FAILURES = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _KIND = re.compile(rb'"ev"\s*:\s*"')
 _FIRST_LINE = re.compile(rb'\s*\{[^\n]{0,4096}?"ev"\s*:\s*"')
@@ -47,8 +49,8 @@ class LogDecoder:
     """Takes bytes as they come, and gives the events of the lines that are whole."""
 
     def __init__(self, detail: bool = False) -> None:
-        self._detail = detail
-        self._misses = self._pause = 0  # blocks: in a row too odd for `_QUICK`; until its next try
+        self._quick = _QUICK_WITH_OPERATORS if detail else _QUICK
+        self._misses = self._pause = 0  # blocks: in a row too odd for `_quick`; until its next try
         self._partial = bytearray()
         self._skipping = False  # the rest of an overlong line of program output
         self._lines = 0
@@ -132,9 +134,9 @@ class LogDecoder:
         events: list[Event] = []
         if self._pause:
             self._pause -= 1
-        elif not self._detail:
+        else:
             try:
-                events, self._misses = _QUICK.decode_lines(lines), 0
+                events, self._misses = self._quick.decode_lines(lines), 0
                 return events
             except _STRICT_FAILURES:
                 self._pause, self._misses = min(self._misses**2, _LONGEST_PAUSE), self._misses + 1
