@@ -51,11 +51,11 @@ def python(code: str, *arguments: str | Path) -> Command:
 class Benchmark:
     """Options, cached inputs and the verdicts of one benchmark script."""
 
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, rounds: int = 7) -> None:
         parser = argparse.ArgumentParser(description=description)
         default = Path(tempfile.gettempdir()) / "streamprof-benchmarks"
         parser.add_argument("--work", type=Path, default=default, help="where inputs are kept")
-        parser.add_argument("--rounds", type=int, default=7)
+        parser.add_argument("--rounds", type=int, default=rounds)
         options = parser.parse_args()
         self.work: Path = options.work
         self.rounds: int = options.rounds

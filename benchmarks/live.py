@@ -1,0 +1,65 @@
+"""Follows 64 ranks on one core, with a page open on one of them. It needs Linux and Chromium.
+
+The logs take 4 GB of TMPDIR. `--rounds` is the number of minutes.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from urllib.request import urlopen
+
+from harness import STREAMPROF, Benchmark
+from playwright.sync_api import sync_playwright
+
+RANKS, WARM_UP_SECONDS = 64, 15
+WRITER = Path(__file__).parent / "inputs" / "running_job.py"
+
+
+def resident_mib(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
+
+
+def lag(url):
+    """How old the last event shown is, on the rank that lags most."""
+    with urlopen(f"{url}snapshot.json") as reply:
+        ranks = json.load(reply)["ranks"]
+    assert len(ranks) == RANKS
+    return time.time() - min(rank["end"] for rank in ranks) / 1e9
+
+
+def watch(folder, seconds):
+    command = [*STREAMPROF, "tail", folder, "--serve", "--port", "0"]
+    tail = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    os.sched_setaffinity(tail.pid, {min(os.sched_getaffinity(0))})
+    url = tail.stderr.readline().split()[-1]
+    length = str(seconds + WARM_UP_SECONDS + 5)
+    writer = subprocess.Popen([sys.executable, WRITER, folder, str(RANKS), length])
+    samples = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        time.sleep(WARM_UP_SECONDS)
+        page.goto(url)
+        end = time.monotonic() + seconds
+        while time.monotonic() < end - 5:
+            samples.append((lag(url), resident_mib(tail)))
+            time.sleep(0.73)  # out of step with the snapshots
+    writer.wait()
+    usage = os.wait4(tail.pid, 0)[2]
+    return samples, (usage.ru_utime + usage.ru_stime) / int(length)
+
+
+benchmark = Benchmark(__doc__, rounds=10)
+with tempfile.TemporaryDirectory() as folder:
+    samples, busy = watch(folder, 60 * benchmark.rounds)
+lags, sizes = zip(*samples, strict=True)
+print(f"median lag {sorted(lags)[len(lags) // 2]:.2f} s, {busy:.0%} of a core, {sizes[-1]:.0f} MiB")
+benchmark.at_most("the worst lag", max(lags), 2, " s")
+benchmark.at_most("memory at the end / halfway", sizes[-1] / sizes[len(sizes) // 2], 1.1, "x")
+benchmark.finish()
