@@ -41,11 +41,14 @@ class StepCounter:
         self.number = self.number + self.begun if number is None else number
         self.begun = False
 
+    def is_led_by(self, optimizer: object) -> bool:
+        return not self._explicit and self._leader() in (None, optimizer)
+
     def optimizer_stepped(self, optimizer: object) -> None:
         if self._explicit or not self.begun:  # as when one optimizer wraps another
             return
         # A second optimizer takes over once it has stepped twice without the first.
-        if self._leader() in (None, optimizer) or optimizer in self._others:
+        if self.is_led_by(optimizer) or optimizer in self._others:
             self._leader = weakref.ref(optimizer)
             self._others.clear()
             self.number += 1

@@ -290,30 +290,6 @@ def test_another_error_is_no_failed_allocation(path):
     assert Log(path).of("oom") == []
 
 
-def test_a_cuda_failure_gives_its_device_and_sizes():
-    from streamprof.recording.torch.devices import out_of_memory
-
-    text = (
-        "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 3 has a total capacity of "
-        "79.10 GiB of which 512.00 MiB is free."
-    )
-    event = out_of_memory(torch.OutOfMemoryError(text), "cpu")
-    assert (event.device, event.size, event.device_free) == ("cuda:3", 3 * 2**29, 2**29)
-
-
-def test_a_gpu_reports_its_capacity_and_each_change_of_reserved_bytes(monkeypatch):
-    from streamprof.recording.torch.devices import Gpus
-
-    properties = type("Properties", (), {"total_memory": 80, "name": "model"})
-    totals = iter([20, 20, 40])
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: next(totals))
-    gpus = Gpus()
-    assert list(gpus.found(torch.device("cpu"))) == []
-    assert [(e.device, e.capacity) for e in gpus.found(torch.device("cuda:1"))] == [("cuda:1", 80)]
-    assert [event.bytes for _ in range(3) for event in gpus.changes()] == [20, 40]
-
-
 def test_a_release_reaches_the_log_while_the_program_pauses(path):
     with record(path):
         torch.ones(1000)

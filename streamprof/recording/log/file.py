@@ -21,6 +21,7 @@ from streamprof.events import Heartbeat
 
 EPOCH_OFFSET = time.time_ns() - time.perf_counter_ns()
 HEARTBEAT_SECONDS = 2.0
+THREAD_NAME = "streamprof"
 
 _TICK_SECONDS = 0.25
 _FRAME_BYTES = 2**20
@@ -81,7 +82,7 @@ class LogFile:
         _files.add(self)
         if heartbeat or self._compress:
             arguments = (weakref.ref(self),)
-            threading.Thread(target=_tend, args=arguments, name="streamprof", daemon=True).start()
+            threading.Thread(target=_tend, args=arguments, name=THREAD_NAME, daemon=True).start()
 
     @property
     def is_open(self) -> bool:

@@ -12,6 +12,15 @@ ScopePath = tuple[str, ...]
 
 UNSTAMPED = 0  # the `t` of an event until it is written
 
+_threads = {threading.main_thread().ident: 0}
+
+
+def thread_id() -> int:
+    """Small numbers, and 0 for the main thread, which a log's lines may then leave out."""
+    ident = threading.get_ident()
+    number = _threads.get(ident)
+    return _threads.setdefault(ident, len(_threads)) if number is None else number
+
 
 class Journal:
     """Hold `lock` to use it: a GPU's backward pass runs on a thread of its own."""
@@ -39,9 +48,10 @@ class Journal:
         self._events += [Scope(UNSTAMPED, name, tid) for name in scope[shared:]]
         self._open_scopes[tid] = scope
 
-    def close_scopes(self) -> None:
+    def close_scopes(self, spared: int | None = None) -> None:
         for tid in self._open_scopes:
-            self.move_to((), tid)
+            if tid != spared:
+                self.move_to((), tid)
 
     def discard(self) -> None:
         self._events.clear()

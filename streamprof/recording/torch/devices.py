@@ -1,13 +1,25 @@
-"""What the allocators tell: failed requests, capacity and reserved bytes."""
+"""What the allocators tell: failed requests, capacity and their own counters."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from streamprof.base.text import shorten
-from streamprof.events import DeviceInfo, OutOfMemory, ReservedTotal
+from streamprof.events import Counters, DeviceInfo, Event, Note, OutOfMemory, ReservedTotal
 from streamprof.events.oom_message import parse_oom
 from streamprof.recording.log.journal import UNSTAMPED
+
+_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_MIB = 2**20
 
 
 def out_of_memory(error: BaseException | None, device: str) -> OutOfMemory | None:
@@ -19,12 +31,39 @@ def out_of_memory(error: BaseException | None, device: str) -> OutOfMemory | Non
         if not isinstance(error, torch.OutOfMemoryError | MemoryError):
             return None
         text = shorten(str(error).partition("\n")[0], 1000) or type(error).__name__
-        return OutOfMemory(
-            UNSTAMPED, "cpu" if isinstance(error, MemoryError) else device, message=text
-        )
+        device = "cpu" if isinstance(error, MemoryError) else device
+        return OutOfMemory(UNSTAMPED, device, message=text)
     if told.number is not None or not device.startswith(told.backend):
         device = told.device
     return OutOfMemory(UNSTAMPED, device, told.size, told.device_free, message=told.text)
+
+
+def tensor_behind(
+    segment: int, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> int | None:
+    """CUDA's "Tried to allocate" is a segment. This is the result that needed it, if one did."""
+
+    def hollow(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    with suppress(Exception), torch._C._DisableTorchDispatch():  # not all have a meta kernel
+        args, kwargs = tree_map_only(Tensor, hollow, (args, kwargs))
+        if any(argument.name == "device" for argument in operator._schema.arguments):
+            kwargs = {**kwargs, "device": torch.device("meta")}
+        if "device" not in kwargs and not any(isinstance(x, Tensor) for x in tree_leaves(args)):
+            return None
+        for result in tree_leaves(operator(*args, **kwargs)):
+            size = result.untyped_storage().nbytes() if isinstance(result, Tensor) else 0
+            # The message has two decimals, of a unit that is no larger than the figure.
+            if size and abs(_segment_for(size) - segment) <= segment / 200:
+                return size
+    return None
+
+
+def _segment_for(size: int) -> int:
+    if size >= 10 * _MIB:
+        return -(-size // (2 * _MIB)) * 2 * _MIB
+    return 2 * _MIB if size <= _MIB else 20 * _MIB
 
 
 class Gpus:
@@ -32,15 +71,73 @@ class Gpus:
 
     def __init__(self) -> None:
         self._reserved: dict[torch.device, int] = {}
+        self._has_counters = True
 
     def found(self, device: torch.device) -> Iterator[DeviceInfo]:
-        if device.type == "cuda":
+        if device.type == "cuda" and device not in self._reserved:
             self._reserved[device] = 0
             properties = torch.cuda.get_device_properties(device)
-            yield DeviceInfo(str(device), properties.total_memory, properties.name)
+            settings = {name: os.environ[name] for name in _SETTINGS if os.environ.get(name)}
+            yield DeviceInfo(str(device), properties.total_memory, properties.name, settings)
 
-    def changes(self) -> Iterator[ReservedTotal]:
-        for device, before in self._reserved.items():
-            reserved = self._reserved[device] = torch.cuda.memory_reserved(device)
-            if reserved != before:
+    def search(self) -> Iterator[DeviceInfo]:
+        """Finds them without seeing a tensor. An allocator's counters need no context."""
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            device = torch.device("cuda", index)
+            if device not in self._reserved and (now := self._read(device)) and now.peak:
+                yield from self.found(device)
+
+    def readings(self) -> Iterator[Event]:
+        for device, before in self._reserved.items() if self._has_counters else ():
+            counters = self._read(device)
+            if counters is None:
+                yield Note("The CUDA allocator gives no counters, so reserved bytes are unknown.")
+                return
+            yield counters
+            if (reserved := counters.reserved or 0) != before:
+                self._reserved[device] = reserved
                 yield ReservedTotal(UNSTAMPED, str(device), reserved)
+
+    def _read(self, device: torch.device) -> Counters | None:
+        try:
+            stats = torch.cuda.memory_stats_as_nested_dict(device)
+            live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        except (RuntimeError, KeyError):  # as under a pluggable allocator
+            self._has_counters = False
+            return None
+        # cudaMallocAsync leaves it at zero.
+        requested = stats.get("requested_bytes", {}).get("all", {}).get("current") or None
+        return Counters(
+            UNSTAMPED, str(device), live["current"], live["peak"], reserved["current"], requested
+        )
+
+
+_failure_listeners: list[Callable[[int, int, int], None]] = []
+
+
+def listen_for_failures(listener: Callable[[int, int, int], None]) -> Callable[[], None]:
+    """It gets a CUDA device, the size and the free bytes, before the exception is raised."""
+    if not _failure_listeners:  # an observer cannot be detached, so one serves the whole process
+        _failure_listeners.append(lambda *_: None)
+        with suppress(RuntimeError, AttributeError):  # other allocators take none
+            torch._C._cuda_attach_out_of_memory_observer(_tell_listeners)  # type: ignore[attr-defined]
+    _failure_listeners.append(listener)
+    return lambda: _failure_listeners.remove(listener)
+
+
+def _tell_listeners(device: int, size: int, _allowed: int, free: int) -> None:
+    for listener in _failure_listeners:
+        listener(device, size, free)
+
+
+def process_memory() -> Counters | None:
+    """Without `/proc`, only the peak is known, and it stands for the level too."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    live = peak = peak if sys.platform == "darwin" else peak * 1024
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        live = int(file.read(128).split()[1]) * mmap.PAGESIZE
+    return Counters(UNSTAMPED, "cpu", live, max(live, peak), resident=True)

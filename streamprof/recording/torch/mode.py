@@ -13,10 +13,13 @@ from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from streamprof.recording.torch.same_bits import SENSITIVE_BACKWARD, BackwardShield
-from streamprof.recording.torch.tracer import Tracer
+from streamprof.recording.torch.same_peak import InPlace, in_place_twin
+from streamprof.recording.torch.sites import BACKWARD_CALL
+from streamprof.recording.torch.tracer import Attempt, Tracer
 from streamprof.recording.torch.uncompiled import never_compiled
 
 _MODE_KEYS = (DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
+_current_node = torch._C._current_autograd_node
 _BOOKKEEPING = ("profiler", "prim")  # namespaces whose operators touch no memory
 
 
@@ -27,6 +30,7 @@ class _Kind(NamedTuple):
     is_native: bool  # it runs none of the program's code
     is_ignored: bool
     needs_shield: bool
+    in_place: InPlace | None = None
 
 
 # By id, since an operator's own hash is Python code. `_known` keeps each id its operator's.
@@ -46,7 +50,13 @@ def _kind_of(operator: Any) -> _Kind:
     native = namespace == "aten"
     is_view = native and operator.is_view
     ignored, sensitive = namespace in _BOOKKEEPING, operator.name() in SENSITIVE_BACKWARD
-    return _Kind(operator._schema.name, operator._op, is_view, native, ignored, sensitive)
+    twin = in_place_twin(operator.name())
+    return _Kind(operator._schema.name, operator._op, is_view, native, ignored, sensitive, twin)
+
+
+class _ThreadState(threading.local):
+    is_on = False
+    switched_in_inference_mode = False
 
 
 class RecordingMode(TorchDispatchMode):
@@ -60,8 +70,7 @@ class RecordingMode(TorchDispatchMode):
         self._lock = lock
         self._give_up = give_up
         self._shield = BackwardShield()
-        self._thread: int | None = None  # on whose stack of modes this one is
-        self._pushed_in_inference_mode = False
+        self._thread = _ThreadState()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -73,31 +82,65 @@ class RecordingMode(TorchDispatchMode):
         """`never_compiled` does that job, without a wrapper and without importing Dynamo."""
         return False
 
-    def switch_on(self) -> None:
-        """Goes to the bottom of the stack of modes, since the program may be inside one of its own.
+    def follow(self) -> None:
+        """Switches this thread on or off, as there is a tracer or none."""
+        if self.tracer is None:
+            self.switch_off()
+        elif _current_node() is None:  # the engine would put its own state back
+            self._switch_on()
 
-        May be called again: leaving `inference_mode` undoes half of a push made inside it.
-        """
-        modes = _get_current_dispatch_mode_stack()
-        if self._thread is None:
-            self._thread = threading.get_ident()
-            _replace_modes([self, *modes])
-        elif self not in modes or _mode_keys_are_set():
-            return
-        for key in _MODE_KEYS:
-            torch._C._dispatch_tls_set_dispatch_key_included(key, True)
-        self._pushed_in_inference_mode = torch.is_inference_mode_enabled()
+    @property
+    def is_on(self) -> bool:
+        """On this thread."""
+        return self._thread.is_on
 
-    def switch_off(self) -> None:
-        """Leaves the stack of modes, unless PyTorch would later restore a state that needs us."""
-        self.tracer = None
+    def _switch_on(self) -> None:
+        """Goes to the bottom of the stack of modes, as the program may be inside one of its own."""
         modes = _get_current_dispatch_mode_stack()
-        restored_later = torch._C._current_autograd_node() is not None or (
-            torch.is_inference_mode_enabled() and not self._pushed_in_inference_mode
-        )
-        if self._thread == threading.get_ident() and self in modes and not restored_later:
-            self._thread = None
-            _replace_modes([mode for mode in modes if mode is not self])
+        if not self._thread.is_on:
+            self._thread.is_on = True
+            self._replace_modes([self, *modes])
+        elif self in modes and not _mode_keys_are_set():  # it has left an `inference_mode`
+            _set_mode_keys(True)
+
+    def switch_off(self) -> bool:
+        """Leaves this thread's stack of modes, unless PyTorch would later put us back."""
+        if not self._thread.is_on:
+            return False
+        modes = _get_current_dispatch_mode_stack()
+        if self not in modes or _current_node() is not None:
+            return False
+        self._thread.is_on = False
+        self._replace_modes([mode for mode in modes if mode is not self])
+        return True
+
+    def left_inference_mode(self) -> None:
+        """That brings back the dispatch keys from before it, whatever modes there are now."""
+        if self._thread.switched_in_inference_mode:
+            self._thread.switched_in_inference_mode = torch.is_inference_mode_enabled()
+            _set_mode_keys(torch._C._len_torch_dispatch_stack() > 0)
+
+    def _replace_modes(self, modes: list[TorchDispatchMode]) -> None:
+        self._thread.switched_in_inference_mode |= torch.is_inference_mode_enabled()
+        for _ in range(torch._C._len_torch_dispatch_stack()):
+            torch._C._pop_torch_dispatch_stack(None)
+        for mode in modes:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    def allocate(self, allocator: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Runs an allocation of compiled code, as if it were an operator."""
+        tracer = self.tracer
+        if tracer is None:
+            return allocator(*args)
+        with DisableTorchFunction():
+            call = self.observe(tracer.before, sys._getframe(), ())
+            try:
+                result = allocator(*args)
+            except RuntimeError as error:
+                self.observe(tracer.failed, error)
+                raise
+            self.observe(tracer.after_allocation, call, result)
+        return result
 
     def observe(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a piece of our bookkeeping, whose failure must never become the program's."""
@@ -116,15 +159,17 @@ class RecordingMode(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, run, is_view, is_native, is_ignored, needs_shield = _kinds.get(id(func)) or _learn(
-            func
-        )
+        kind = _kinds.get(id(func)) or _learn(func)
+        name, run, is_view, is_native, is_ignored, needs_shield, in_place = kind
         kwargs = kwargs or {}
         tracer, call = self.tracer, None
         caller = sys._getframe().f_back
         inputs = (*args, *kwargs.values()) if kwargs else args
         try:
             if is_native and not types:
+                by_engine = in_place and (caller is None or caller.f_code is BACKWARD_CALL)
+                if in_place and by_engine and in_place.applies_in(_current_node()):
+                    run = in_place.run
                 # The program's `__torch_function__` has seen this call, and must not see it twice.
                 with DisableTorchFunction():
                     if self._shield.waiting:
@@ -154,15 +199,13 @@ class RecordingMode(TorchDispatchMode):
         except (RuntimeError, MemoryError) as error:
             if tracer:
                 with DisableTorchFunction():
-                    self.observe(tracer.failed, error, [inputs])
+                    self.observe(tracer.failed, error, Attempt(func, args, kwargs))
             raise
 
 
-def _replace_modes(modes: list[TorchDispatchMode]) -> None:
-    for _ in range(torch._C._len_torch_dispatch_stack()):
-        torch._C._pop_torch_dispatch_stack(None)
-    for mode in modes:
-        torch._C._push_on_torch_dispatch_stack(mode)
+def _set_mode_keys(included: bool) -> None:
+    for key in _MODE_KEYS:
+        torch._C._dispatch_tls_set_dispatch_key_included(key, included)
 
 
 def _mode_keys_are_set() -> bool:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from streamprof.recording.log.journal import ScopePath
 from streamprof.recording.torch.roles import DDP_BUCKET, names_a_cache
-from streamprof.recording.torch.storages import OLDER, Origin, Storages
+from streamprof.recording.torch.storages import Origin, Storages
 
 MAX_SEARCHES = 8  # each one goes through all of the program's objects
 
@@ -38,17 +38,6 @@ class Models:
         self._owners: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._searches_left = MAX_SEARCHES
         self._sweep_at = 1024
-
-    def count_older_tensors(self) -> None:
-        """Puts what the program already holds into the log."""
-        tensors = instances(Tensor)
-        # A base comes before its views, so that the storage gets its shape.
-        for tensor in filter(_has_data, tensors):
-            self._storages.track(tensor if tensor._base is None else tensor._base, OLDER)
-        self.label_all(OLDER)
-        for tensor in filter(_has_data, tensors):
-            if tensor.is_leaf or tensor.retains_grad:
-                self.label_gradient(tensor, tensor.grad, OLDER)
 
     def label_all(self, origin: Origin) -> None:
         """Names the tensors of every model and optimizer, called yet or not."""
@@ -74,7 +63,10 @@ class Models:
         if place is None:
             if next(module.parameters(), None) is None and not module._modules:
                 return (*caller, type(module).__name__)  # a loss, or one made on the spot
-            self._adopt(self._root_of(module), origin)
+            if vars(module).get("_is_replica"):  # `DataParallel` makes these anew for each call
+                self._adopt_replica(module)
+            else:
+                self._adopt(self._root_of(module), origin)
             place = self._place(module)
             if place is None:
                 return caller
@@ -131,9 +123,7 @@ class Models:
         return module
 
     def _adopt(self, root: Module, origin: Origin) -> None:
-        if len(self._places) > self._sweep_at:
-            self._places = {key: p for key, p in self._places.items() if p.module() is not None}
-            self._sweep_at = 1024 + 2 * len(self._places)
+        self._sweep()
         model = _unwrapped(root)
         kind = type(model).__name__
         titles = (kind if number == 1 else f"{kind}_{number}" for number in itertools.count(1))
@@ -143,6 +133,16 @@ class Models:
         for module, path, prefix in _walk(root, title, titled):
             self._places[id(module)] = _Place(weakref.ref(module), path, prefix)
             self._label_members(module, path, prefix, origin)
+
+    def _adopt_replica(self, root: Module) -> None:
+        self._sweep()
+        for module, path, prefix in _walk(root, type(root).__name__, False):
+            self._places[id(module)] = _Place(weakref.ref(module), path, prefix)
+
+    def _sweep(self) -> None:
+        if len(self._places) > self._sweep_at:
+            self._places = {key: p for key, p in self._places.items() if p.module() is not None}
+            self._sweep_at = 1024 + 2 * len(self._places)
 
     def _claim(self, names: Iterable[str], model: Module) -> bool:
         names = [name for name in names if not name.isdecimal()]

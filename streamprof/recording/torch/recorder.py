@@ -18,12 +18,14 @@ from torch.optim.optimizer import (
 )
 
 from streamprof.events import Anomaly, Note
-from streamprof.recording.log.file import warn
-from streamprof.recording.log.journal import Journal
+from streamprof.recording.log.file import THREAD_NAME, warn
+from streamprof.recording.log.journal import Journal, thread_id
 from streamprof.recording.steps import StepCounter
+from streamprof.recording.torch import patches
+from streamprof.recording.torch.keepers.piles import Bar
 from streamprof.recording.torch.mode import RecordingMode
 from streamprof.recording.torch.same_bits import shield_forward
-from streamprof.recording.torch.tracer import Tracer, UserScope, thread_id, within
+from streamprof.recording.torch.tracer import Tracer, UserScope, within
 from streamprof.recording.torch.uncompiled import never_compiled
 
 IDLE_FLUSH_SECONDS = 0.1
@@ -32,29 +34,42 @@ IDLE_FLUSH_SECONDS = 0.1
 class Recorder:
     """`on_open` is called when the window opens, before its first event."""
 
+    bar = Bar(steps=3, rounds=8, rises=5)  # from which a pile's keeper is searched for
+
     def __init__(
-        self, journal: Journal, window: range, on_open: Callable[[], None], plain: bool
+        self, journal: Journal, window: range, on_open: Callable[[], None], plain: bool = False
     ) -> None:
-        self._plain = plain
         self._journal = journal
         self._window = window
         self._on_open = on_open
+        self._plain = plain
+        self._tracer: Tracer | None = None  # the mode has it too while it follows operators
         self._mode = RecordingMode(journal.lock, self._give_up)
         self._scopes: dict[int, UserScope] = {}
         self._thread = thread_id()
         self._finished = threading.Event()
         self._undo = ExitStack()
+        self._undo_following = ExitStack()
+        self._updates = 0
+        self._stepped_in_backward: list[Optimizer] = []
         self.steps = StepCounter()
         self.opened = False
         self.found_nothing = False
 
     def start(self) -> None:
-        self._undo.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
-        self._undo.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+        enter = self._undo.enter_context
+        enter(register_optimizer_step_pre_hook(self._before_optimizer))
+        enter(register_optimizer_step_post_hook(self._after_optimizer))
+        enter(patches.backward_passes(self._after_backward))
+        enter(patches.skipped_updates(lambda: self._updates, self._after_skipped_update))
+        enter(patches.inference_modes(self._mode.left_inference_mode))
+        enter(patches.ranges(self.open_scope, self.close_scope))
+        if not self._plain:
+            enter(patches.threads(self._takes_up_work, self._rests))
         self._follow_window()
 
     def stop(self, error: BaseException | None) -> None:
-        self._observe(lambda tracer: tracer.failed(error, ()))
+        self._failed(error)
         self._finish()
         self._undo.close()
 
@@ -62,21 +77,20 @@ class Recorder:
         """In a forked child, whose locks may be held by threads that it does not have."""
         self._finished = threading.Event()
         self._finished.set()
+        self._tracer = self._mode.tracer = None
         self._mode.switch_off()
 
     @never_compiled
     def step(self, number: int | None) -> None:
         self.steps.called(number)
         self._follow_window()
-        self._observe(Tracer.begin_step)
-        self.steps.begun = True
+        self._begin_step()
 
     @never_compiled
     def open_scope(self, name: str) -> UserScope | None:
         """Returns what `close_scope` must restore."""
-        tid = thread_id()
-        outer = self._scopes.get(tid)
-        site = self._observe(lambda tracer: tracer.sites.at(sys._getframe()))
+        outer = self._scopes.get(thread_id())
+        site = self._mode.tracer and self._observe(lambda tracer: tracer.sites.at(sys._getframe()))
         module = site.module if site else ()
         self._enter(UserScope((*within(outer or UserScope(), module), name), module))
         return outer
@@ -95,32 +109,75 @@ class Recorder:
             self._scopes.pop(tid, None)
         else:
             self._scopes[tid] = scope
-        if tid == self._thread:
+        if self._mode.tracer and (tid == self._thread or not self._plain):
             self._observe(lambda _: self._journal.move_to(scope.path if scope else (), tid))
+
+    def _begin_step(self) -> None:
+        self._observe(Tracer.begin_step)
+        self.steps.begun = True
 
     @never_compiled
     def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         _leave_the_graph()
+        self._updates += 1
         if not self.steps.begun:
-            self._observe(Tracer.begin_step)
-            self.steps.begun = True
-        self._observe(Tracer.optimizer_begins)
+            self._begin_step()
+        if self._mode.tracer:
+            self._observe(Tracer.optimizer_begins)
 
     @never_compiled
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         _leave_the_graph()
-        self._observe(lambda tracer: tracer.optimizer_stepped(optimizer))
-        self._enter(self._scopes.get(thread_id()))
+        if self._mode.tracer:
+            self._observe(lambda tracer: tracer.optimizer_stepped(optimizer))
+            self._enter(self._scopes.get(thread_id()))
+        if torch._C._current_autograd_node() is None:
+            self._end_iteration(optimizer)
+        elif not self._stepped_in_backward:  # the iteration only ends with that pass
+            self._stepped_in_backward.append(optimizer)
+
+    @never_compiled
+    def _after_skipped_update(self, optimizer: Optimizer) -> None:
+        if not self.steps.begun and self.steps.is_led_by(optimizer):
+            self._begin_step()
+        self._end_iteration(optimizer)
+
+    @never_compiled
+    def _after_backward(self, error: BaseException | None) -> None:
+        if torch._C._current_autograd_node() is not None:  # as of a reentrant checkpoint
+            return
+        if self._mode.tracer:
+            self._observe(Tracer.backward_ended)
+        if error is not None:
+            self._failed(error)
+        if self._stepped_in_backward:
+            self._end_iteration(self._stepped_in_backward.pop())
+
+    def _end_iteration(self, optimizer: Optimizer) -> None:
         self.steps.optimizer_stepped(optimizer)
         self._follow_window()
+
+    def _failed(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._observe(lambda tracer: tracer.failed(error))
+
+    @never_compiled
+    def _takes_up_work(self) -> None:
+        if thread_id() != self._thread:
+            self._mode.follow()
+
+    @never_compiled
+    def _rests(self) -> None:
+        if (tid := thread_id()) != self._thread and self._mode.switch_off():
+            self._observe(lambda tracer: tracer.thread_rests(tid))
 
     def _follow_window(self) -> None:
         number = self.steps.number
         if self._finished.is_set() or self._journal.file.failed or number >= self._window.stop:
             self._finish()
         elif self.opened:
-            self._mode.switch_on()
-        elif number in self._window and thread_id() == self._thread:
+            self._mode.follow()
+        elif number in self._window and (thread_id() == self._thread or not self._plain):
             self._open()
 
     def _open(self) -> None:
@@ -129,62 +186,70 @@ class Recorder:
         if self._window != range(sys.maxsize):
             last = "on" if self._window.stop == sys.maxsize else f"to {self._window.stop - 1}"
             self._journal.add(Note(f"Only steps {self._window.start} {last} were recorded."))
-        self._mode.tracer = Tracer(self._journal, self.steps, self._scopes, self._plain)
-        self._observe(lambda tracer: tracer.models.count_older_tensors())
-        self._mode.switch_on()
-        self._watch_resizes()
-        self._undo.callback(shield_forward())
-        threading.Thread(target=self._flush_when_idle, name="streamprof", daemon=True).start()
+        bar = None if self._plain else self.bar
+        self._tracer = Tracer(self._journal, self.steps, self._scopes, bar, not self._plain)
+        self._observe(self._follow_operators)
+        self._mode.follow()
+        threading.Thread(target=self._run_beside, name=THREAD_NAME, daemon=True).start()
+
+    def _follow_operators(self, tracer: Tracer) -> None:
+        tracer.catch_up()
+        self._mode.tracer = tracer
+        self._undo_following.enter_context(patches.resizes(self._resized))
+        self._undo_following.callback(shield_forward())
+        if not self._plain:
+            self._undo_following.enter_context(patches.compiled_buffers(self._mode.allocate))
+
+    def _stop_following(self) -> None:
+        self._mode.tracer = None
+        self._undo_following.close()
+        self._journal.close_scopes()
 
     def _finish(self) -> None:
         if not self._finished.is_set():
             self._observe(self._wind_up)
             self._finished.set()
+        self._mode.tracer = None
+        self._undo_following.close()
         self._mode.switch_off()
 
     def _wind_up(self, tracer: Tracer) -> None:
         self.found_nothing = tracer.storages.last_id == 0
         tracer.keepers.finish()
-        tracer.report_reserved()
-        self._journal.close_scopes()
-        self._mode.tracer = None
+        tracer.report_counters()
+        self._stop_following()
+        self._tracer = None
         tracer.storages.forget()
 
-    def _watch_resizes(self) -> None:
-        """FSDP and ZeRO free memory by resizing storages, which no operator shows."""
-        original = UntypedStorage.resize_
+    @never_compiled
+    def _resized(self, storage: UntypedStorage) -> None:
+        self._observe(lambda tracer: tracer.resized(storage))
 
-        @never_compiled
-        def resize_(storage: UntypedStorage, size: int) -> Any:
-            result = original(storage, size)
-            self._observe(lambda tracer: tracer.resized(storage))
-            return result
-
-        if "resize_" in vars(UntypedStorage):
-            self._undo.callback(setattr, UntypedStorage, "resize_", original)
-        else:
-            self._undo.callback(delattr, UntypedStorage, "resize_")
-        UntypedStorage.resize_ = resize_  # type: ignore[assignment,method-assign]
-
-    def _flush_when_idle(self) -> None:
-        """A release is written with the next operator; this covers a program that pauses."""
+    def _run_beside(self) -> None:
         while not self._finished.wait(IDLE_FLUSH_SECONDS):
-            self._observe(lambda _: None)
+            self._observe(self._when_idle)
+
+    def _when_idle(self, tracer: Tracer) -> None:
+        """A release is written with the next operator; this covers a program that pauses."""
 
     def _observe(self, action: Callable[[Tracer], Any]) -> Any:
-        def between_operators(tracer: Tracer) -> Any:
-            tracer.storages.release_dead()
-            result = action(tracer)
-            self._journal.flush()
-            return result
-
-        if self._mode.tracer is None:
+        """Runs a piece of our bookkeeping, whose failure must never become the program's."""
+        if self._tracer is None:
             return None
-        with DisableTorchFunction():
-            return self._mode.observe(between_operators, self._mode.tracer)
+        try:
+            with DisableTorchFunction(), self._journal.lock:
+                if (tracer := self._tracer) is None:
+                    return None
+                tracer.storages.release_dead()
+                result = action(tracer)
+                self._journal.flush()
+                return result
+        except Exception as error:
+            self._give_up(error)
+            return None
 
     def _give_up(self, error: Exception) -> None:
-        self._mode.tracer = None
+        self._tracer = self._mode.tracer = None
         self._finished.set()
         text = f"recording stopped early after {type(error).__name__}: {error}"
         warn(f"{text}; the program goes on")

@@ -28,7 +28,6 @@ MAX_LINES = 24  # of one stack
 _OUTER_LINES = 4
 MAX_STACKS = 20_000
 MAX_SITES = 2**15
-REMEMBERED_NODES = 2**18  # the longest autograd graph whose backward pass gets module paths
 
 Lines = tuple[tuple[str, str, int], ...]  # function, file and line, the innermost first
 Places = tuple[int, ...]  # for each frame, its code's id and its instruction
@@ -237,21 +236,3 @@ def _shortened(lines: list[tuple[str, str, int]]) -> Lines:
     start = sources.index(max(sources))
     inner = lines[: min(start, MAX_LINES - _OUTER_LINES)]
     return (*inner, *lines[start : start + MAX_LINES - len(inner)])
-
-
-class NodeSites:
-    """Where one thread's autograd nodes were made, by their sequence numbers."""
-
-    def __init__(self, first: int) -> None:
-        self.first = self.next = first
-        self._ring: list[Site | None] = [None] * REMEMBERED_NODES
-
-    def made(self, upto: int, place: Site) -> None:
-        """An operator's node is made just before the operator reaches us."""
-        for number in range(max(self.next, upto - REMEMBERED_NODES), upto):
-            self._ring[number % REMEMBERED_NODES] = place
-        self.next = upto
-
-    def of(self, number: int) -> Site | None:
-        known = max(self.first, self.next - REMEMBERED_NODES) <= number < self.next
-        return self._ring[number % REMEMBERED_NODES] if known else None

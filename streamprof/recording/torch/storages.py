@@ -132,6 +132,10 @@ class Storages:
         if tracked.size:
             self._journal.add(TensorDeclare(UNSTAMPED, tracked.id, tracked.name, category))
 
+    def rename(self, tracked: Tracked, name: str) -> None:
+        tracked.name = name
+        self._journal.add(TensorDeclare(UNSTAMPED, tracked.id, name, tracked.category))
+
     def born_after(self, last_id: int) -> list[Tracked]:
         return list(takewhile(lambda tracked: tracked.id > last_id, reversed(self._live.values())))
 

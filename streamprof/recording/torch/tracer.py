@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
+import traceback
+import weakref
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from types import FrameType
@@ -15,21 +16,24 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from streamprof.events import Operator, Phase, Step, TensorUse
-from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath
+from streamprof.events import Operator, OutOfMemory, Phase, Step, TensorUse
+from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath, thread_id
 from streamprof.recording.steps import StepCounter
-from streamprof.recording.torch.devices import Gpus, out_of_memory
-from streamprof.recording.torch.keepers.watch import FULL_BAR, KeeperWatch
+from streamprof.recording.torch.census import take_census
+from streamprof.recording.torch.devices import Gpus, out_of_memory, tensor_behind
+from streamprof.recording.torch.keepers.piles import Bar
+from streamprof.recording.torch.keepers.watch import KeeperWatch
 from streamprof.recording.torch.models import Models
+from streamprof.recording.torch.nodes import NodeSites
 from streamprof.recording.torch.roles import KV_CACHE
-from streamprof.recording.torch.sites import ENGINE, NodeSites, Site, Sites
+from streamprof.recording.torch.sites import ENGINE, Site, Sites
 from streamprof.recording.torch.storages import DTYPE_NAMES, PLAIN_TYPES, Origin, Storages
 
 _current_node = torch._C._current_autograd_node
-_next_node_number = torch._C._autograd._get_sequence_nr
 _ACCUMULATE_GRAD: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _SCALARS = frozenset({int, float, bool, type(None)})
 _OPTIMIZERS = os.path.join(os.path.dirname(torch.optim.__file__), "")
+_OPTIMIZER = ("optimizer",)
 _SEQUENCES = (list, tuple)
 
 
@@ -43,10 +47,28 @@ class UserScope(NamedTuple):
 _NO_SCOPE = UserScope()
 
 
+class Attempt(NamedTuple):
+    """An operator's call that has raised."""
+
+    operator: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
 class Call:
     """An operator that is running."""
 
-    __slots__ = ("category", "name", "parameter", "phase", "scope", "site", "tid", "used")
+    __slots__ = (
+        "category",
+        "has_foreign_node",
+        "name",
+        "parameter",
+        "phase",
+        "scope",
+        "site",
+        "tid",
+        "used",
+    )
     site: Site
     scope: ScopePath
     tid: int
@@ -54,6 +76,7 @@ class Call:
     category: str | None
     name: str | None
     parameter: Tensor | None  # whose gradient is being stored
+    has_foreign_node: bool
     used: list[int]
 
 
@@ -61,24 +84,41 @@ class Tracer:
     """Callers hold the journal's lock, and have turned `__torch_function__` off."""
 
     def __init__(
-        self, journal: Journal, steps: StepCounter, scopes: dict[int, UserScope], plain: bool
+        self,
+        journal: Journal,
+        steps: StepCounter,
+        scopes: dict[int, UserScope],
+        bar: Bar | None,
+        has_devices: bool,
     ) -> None:
-        self._plain = plain
         self._journal = journal
         self._steps = steps
         self._user_scopes = scopes  # by thread
-        self._gpus = Gpus()
+        self._has_devices = has_devices
+        self.gpus = Gpus()
         self.storages = Storages(journal, self._found_device)
         self.models = Models(self.storages)
         self.sites = Sites(journal, self._module_path, self._label_inputs)
-        self.keepers = KeeperWatch(journal, self.storages, None if plain else FULL_BAR)
+        self.keepers = KeeperWatch(journal, self.storages, bar)
+        self.operators = 0
+        self.logs_operators = True
         self._pass = self.sites.current_pass
         self._phase = ""
         self._before_optimizer = 0  # the last id
-        self._tid = thread_id()
-        self._nodes = {self._tid: NodeSites(_next_node_number())}  # by thread
+        self._nodes = NodeSites(thread_id())
         self._optimizer_call: Call | None = None
         self._logged_failure: str | None = None
+
+    def catch_up(self) -> None:
+        """Comes before the first operator, and after each pause."""
+        take_census(self.storages, self.models)
+        if thread_id() == self._nodes.home:
+            self._nodes.skip_unseen()
+        self._optimizer_call = None
+
+    def pause(self) -> None:
+        self._nodes.unmarked.clear()
+        self._enter_phase("")
 
     def before(self, caller: FrameType | None, args: Sequence[Any]) -> Call:
         """Writes all that happened so far, in case the operator is the process's last."""
@@ -115,13 +155,23 @@ class Tracer:
             self._label_inputs(args[1:2])
         if call.used:
             journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
-        event = Operator(
-            UNSTAMPED, name, tid=call.tid, host_ns=nanoseconds, self_host_ns=nanoseconds
-        )
-        if call.phase != "optimizer":  # whose many operators only repeat the parameters' shapes
-            _describe(event, args, outputs)
-        journal.add(event)
+        if call.has_foreign_node:
+            self._nodes.unmarked[call.tid] = [weakref.ref(each) for each in outputs], call.site
+        self.operators += 1
+        if self.logs_operators:
+            event = Operator(
+                UNSTAMPED, name, tid=call.tid, host_ns=nanoseconds, self_host_ns=nanoseconds
+            )
+            if call.phase != "optimizer":  # whose operators only repeat the parameters' shapes
+                _describe(event, args, outputs)
+            journal.add(event)
         journal.flush()
+
+    def after_allocation(self, call: Call, result: Tensor) -> None:
+        self.storages.release_dead()
+        self._produce((result,), call, "inductor::empty_strided")
+        self.operators += 1
+        self._journal.flush()
 
     def after_view(
         self, caller: FrameType | None, name: str, args: Sequence[Any], result: Any
@@ -135,7 +185,7 @@ class Tracer:
             if type(node) is _ACCUMULATE_GRAD and self.sites.of_operator(caller, True) is ENGINE:
                 # It keeps a gradient by detaching it.
                 self.models.label_gradient(node.variable, result, self.unseen())  # type: ignore[attr-defined]
-            elif node is None and _next_node_number() != self._nodes[self._tid].next:
+            elif node is None and self._nodes.is_new_at_home():
                 self._locate(caller)
             return
         call = self._locate(caller)
@@ -155,29 +205,45 @@ class Tracer:
         self.storages.resized(storage, self._origin(call, "resize_"))
         self._journal.flush()
 
-    def failed(self, error: BaseException | None, values: Iterable[Any]) -> None:
-        """Logs `error` if it is a failed allocation. Without `values`, no operator raised it."""
-        tensors = _tensors(values)
+    def failed(self, error: BaseException, attempt: Attempt | None = None) -> None:
+        """Logs `error` if it is a failed allocation. Without `attempt`, no operator runs."""
+        tensors = _tensors((*attempt.args, *attempt.kwargs.values())) if attempt else []
         event = out_of_memory(error, str(tensors[0].device) if tensors else "cpu")
-        if event is None or (not values and event.message == self._logged_failure):
+        if event is None or (not attempt and event.message == self._logged_failure):
             return
+        if attempt and event.size and event.device.startswith("cuda"):
+            event.size = tensor_behind(event.size, *attempt) or event.size
+        self.log_failure(event, sys._getframe() if attempt else raising_frame(error))
+
+    def log_failure(self, event: OutOfMemory, innermost: FrameType | None) -> None:
         self.storages.release_dead()
         if self._logged_failure is None:  # programs that search for a batch size fail often
             self.models.label_all(self.unseen())
-        self._logged_failure = event.message
-        call = self._locate(sys._getframe())
+        self._logged_failure = event.message or ""
+        call = self._locate(innermost)
         event.tid, event.stack = call.tid, self.sites.stack_of(call.site)
-        self.report_reserved()
+        self.report_counters()
         self._journal.add(event)
         self._journal.flush()
+        self._journal.file.flush()
 
     def begin_step(self) -> None:
         self.storages.release_dead()
-        self.report_reserved()
+        self.report_counters()
         self._steps.begun = True
         self._optimizer_call = None  # in case the last one raised
         self.keepers.end_round(ends_step=True)
         self._journal.add(Step(UNSTAMPED, self._steps.number))
+
+    def backward_ended(self) -> None:
+        """A GPU's thread has nothing more to do, and would be left with its scopes open."""
+        for tid in list(self._nodes.unmarked):
+            self._nodes.mark(tid)
+        self._journal.close_scopes(spared=thread_id())
+
+    def thread_rests(self, tid: int) -> None:
+        self._nodes.mark(tid)
+        self._journal.move_to((), tid)
 
     def optimizer_begins(self) -> None:
         self._before_optimizer = self.storages.last_id
@@ -190,8 +256,8 @@ class Tracer:
                 self.storages.recategorize(tracked, "optimizer")
         self._enter_phase("")
 
-    def report_reserved(self) -> None:
-        for event in self._gpus.changes():
+    def report_counters(self) -> None:
+        for event in self.gpus.readings():
             self._journal.add(event)
 
     def unseen(self) -> Origin:
@@ -205,16 +271,19 @@ class Tracer:
         site = self.sites.of_operator(caller, node is not None)
         call.tid = tid = thread_id()
         call.parameter = None
-        number = _next_node_number()
-        nodes = self._nodes.get(tid) or self._nodes.setdefault(tid, NodeSites(max(number - 1, 0)))
-        tracked = number != nodes.next  # autograd has made a node for this operator
+        nodes = self._nodes
+        if nodes.unmarked:
+            nodes.mark(tid)
+        tracked = nodes.is_new(tid)
         in_optimizer = site.in_optimizer and not torch.is_grad_enabled()  # not in a closure
         role = site.role
         if node is None or in_optimizer:
             user = self._user_scopes.get(tid)
             module = site.module
             if in_optimizer:
-                module, call.category, call.phase = ("optimizer",), "temporary", "optimizer"
+                is_named = user is not None and user.path[-1:] == _OPTIMIZER
+                module = () if is_named else _OPTIMIZER
+                call.category, call.phase = "temporary", "optimizer"
             else:
                 call.phase = self._phase_outside_backward(tracked, module)
                 call.category = "activation" if tracked or module else None
@@ -224,9 +293,10 @@ class Tracer:
                     self._count_round(site)
             call.scope = module if user is None else within(user, module)
         else:
-            site = self._locate_backward(call, site, node, nodes)
-        if tracked:
-            nodes.made(number, site)
+            site = self._locate_backward(call, site, node)
+        call.has_foreign_node = tracked and tid != nodes.home
+        if tracked and tid == nodes.home:
+            nodes.made_at_home(site)
         call.name = None
         # In training, what a cache holds is also saved for the backward pass.
         if role is not None and not (role is KV_CACHE and tracked):
@@ -279,12 +349,14 @@ class Tracer:
         # A lone step that nothing ends would keep `diagnose` from finding the loop's period.
         return tracked and self.models.has_optimizer
 
-    def _locate_backward(self, call: Call, site: Site, node: Any, nodes: NodeSites) -> Site:
+    def _locate_backward(self, call: Call, site: Site, node: Any) -> Site:
         """Blames the forward call that made the node, unless a checkpoint is running it again."""
         call.category, call.phase = "temporary", "backward"
         module = site.module
         if module and torch.is_grad_enabled():
             call.category = "activation"
+            if not site.lines and (maker := self._nodes.of(node)):  # a GPU's thread has no caller
+                site = maker
         elif type(node) is _ACCUMULATE_GRAD:
             parameter = node.variable  # type: ignore[attr-defined]
             call.parameter = parameter if site is ENGINE else None  # and not in a hook
@@ -292,14 +364,11 @@ class Tracer:
             module = () if owner is None else owner.module
             site = self.sites.at(sys._getframe())
         else:
-            # Numbers count per thread, and a GPU's thread runs nodes that the recorded one made.
-            makers = nodes if site.under_backward_call else self._nodes[self._tid]
-            site = makers.of(node._sequence_nr()) or self.sites.at(sys._getframe())
+            site = self._nodes.of(node) or self.sites.at(sys._getframe())
             module = site.module
-        user = self._user_scopes.get(self._tid, _NO_SCOPE).path
-        call.scope = (
-            (*user, *module) if user[-1:] == ("backward",) else (*user, "backward", *module)
-        )
+        user = self._user_scopes.get(call.tid) or self._user_scopes.get(self._nodes.home, _NO_SCOPE)
+        inner = module if user.path[-1:] == ("backward",) else ("backward", *module)
+        call.scope = user.path + inner
         return site
 
     def _read(self, tensor: Tensor, call: Call) -> None:
@@ -310,7 +379,7 @@ class Tracer:
             return
         # Compiled code, another thread or a file made it, or an old graph has saved it.
         node = _current_node()
-        older = node is not None and node._sequence_nr() < self._nodes[self._tid].first
+        older = node is not None and self._nodes.is_older(node)
         origin = Origin(call.tid, preexisting=True) if older else self._origin(call, None)
         call.used += [part.id for part in self.storages.track(tensor, origin) if part.size]
 
@@ -329,7 +398,7 @@ class Tracer:
         return self.models.entered(module, caller, self.unseen())
 
     def _found_device(self, device: torch.device) -> None:
-        for event in () if self._plain else self._gpus.found(device):
+        for event in self.gpus.found(device) if self._has_devices else ():
             self._journal.add(event)
 
 
@@ -339,7 +408,9 @@ def within(user: UserScope, module: ScopePath) -> ScopePath:
     return user.path + (module[shared:] if module[:shared] == user.module else module)
 
 
-thread_id = threading.get_ident
+def raising_frame(error: BaseException) -> FrameType | None:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1] if frames else None
 
 
 def _is_inside_a_function() -> bool:

@@ -81,6 +81,10 @@ def text_of(route: Iterable[Edge]) -> str:
     return "".join(map(str, route))
 
 
+def folded(route: Iterable[Edge]) -> Route:
+    return tuple(EVERY if _is_index(edge) else edge for edge in route)
+
+
 def holdings(piles: Iterable[Pile], paths: dict[int, Path]) -> list[Holding]:
     """The largest first."""
     found = []
@@ -89,7 +93,7 @@ def holdings(piles: Iterable[Pile], paths: dict[int, Path]) -> list[Holding]:
         if holding := _holding(pile, traced):
             found.append(holding)
     found = _merged(found, lambda holding: holding.route)
-    found = _merged(found, lambda h: tuple(EVERY if _is_index(e) else e for e in h.route))
+    found = _merged(found, lambda holding: folded(holding.route))
     found = _merged(found, lambda h: h.route[:-1] if h.is_cache and h.route[1:] else id(h))
     return _merged(found, lambda holding: _container_of(holding) or id(holding), _MANY_SIBLINGS)
 

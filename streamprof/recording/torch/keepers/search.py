@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from time import thread_time
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
@@ -138,10 +138,14 @@ def module_name(thing: Any) -> str | None:
     return name if name is None or type(name) is str else ""
 
 
-def find_paths(wanted: Collection[int], seconds: float) -> dict[int, Path]:
+def find_paths(
+    wanted: Collection[int], seconds: float, failed_in: FrameType | None = None
+) -> dict[int, Path]:
     """By the storages' keys. Call it `undisturbed`, and drop the paths soon: they hold objects."""
+    if not wanted:
+        return {}
     began, modules = thread_time(), user_modules()
-    known, obscure = roots(modules)
+    known, obscure = roots(modules, failed_in)
     walk = Walk(modules, began + seconds / 2)
     starts = [root for root in known if not walk.is_foreign(root.value)]
     paths = _paths_from(starts, wanted, walk)

@@ -51,9 +51,15 @@ def user_modules() -> dict[str, ModuleType]:
     return found
 
 
-def roots(modules: dict[str, ModuleType]) -> tuple[list[Root], list[Root]]:
-    """Those that a user knows, the most familiar first; and those of PyTorch and of Python."""
+def roots(
+    modules: dict[str, ModuleType], failed_in: FrameType | None
+) -> tuple[list[Root], list[Root]]:
+    """Those that a user knows, the most familiar first; and those of PyTorch and of Python.
+
+    The frames from `failed_in` outwards count too. They may have ended, and be inside a model.
+    """
     frames = [frame for top in _innermost_frames() for frame in _outside_modules(top)]
+    frames += [frame for frame in callers(failed_in) if not _is_ours(frame)][::-1]
     known: list[Root] = []
     obscure: list[Root] = []
     namespaces = [f.f_globals for f in frames if source_of(f.f_code.co_filename) is Source.USER]

@@ -13,7 +13,6 @@ from streamprof.recording.torch.keepers.storing import StoreTrace
 from streamprof.recording.torch.storages import Storages
 
 SEARCH_SECONDS = 0.75  # naming what was found takes a little more
-FULL_BAR = Bar(steps=3, rounds=8, rises=5)
 _FREE_SECONDS = 3.0  # of searching; after those it may take a hundredth of the run
 _MOST_KEEPERS = 32  # of one search
 

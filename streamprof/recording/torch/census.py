@@ -1,0 +1,75 @@
+"""Finds the tensors that the program holds, without having seen them made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from streamprof.recording.torch.keepers import references
+from streamprof.recording.torch.keepers.naming import folded, text_of
+from streamprof.recording.torch.keepers.search import find_paths, undisturbed
+from streamprof.recording.torch.keepers.watch import SEARCH_SECONDS
+from streamprof.recording.torch.models import Models, instances
+from streamprof.recording.torch.storages import OLDER, Origin, Storages
+
+_SAVED = Origin(category="activation", preexisting=True)
+_MOST_NAMED = 2000
+
+
+def take_census(storages: Storages, models: Models) -> None:
+    """Puts those that are not in the log yet into it."""
+    with undisturbed():
+        tensors = _held_by_python()
+        storages.release_dead()
+        for tensor in tensors:
+            # A base comes before its views, so that the storage gets its shape.
+            storages.track(tensor if tensor._base is None else tensor._base, OLDER)
+        models.label_all(OLDER)
+        for tensor in tensors:
+            if tensor.is_leaf or tensor.retains_grad:
+                models.label_gradient(tensor, tensor.grad, OLDER)
+        for tensor in _saved_for_backward(tensors):
+            storages.track(tensor, _SAVED)
+
+
+def tensor_bytes() -> int:
+    """All that a census would find, on every device together."""
+    with undisturbed():
+        tensors = _held_by_python()
+        tensors += _saved_for_backward(tensors)
+        storages = (storage for tensor in tensors for storage in references.storages_of(tensor))
+        return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def name_by_variables(storages: Storages, innermost: FrameType | None) -> None:
+    """Names the largest tensors of unknown origin after the references that lead to them."""
+    unknown = [
+        each for each in storages.born_after(0) if each.size and not (each.site or each.name)
+    ]
+    unknown.sort(key=lambda tracked: -tracked.size)
+    by_key = {tracked.key: tracked for tracked in unknown[:_MOST_NAMED]}
+    with undisturbed():
+        for key, path in find_paths(by_key, SEARCH_SECONDS, innermost).items():
+            storages.rename(by_key[key], text_of(folded(link.edge for link in path.links)))
+
+
+def _held_by_python() -> list[Tensor]:
+    return [tensor for tensor in instances(Tensor) if not is_lazy(tensor)]
+
+
+def _saved_for_backward(tensors: list[Tensor]) -> Iterator[Tensor]:
+    seen: dict[int, Any] = {}
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors if tensor._base is None]
+    pending = list(filter(references.is_node, pending))
+    while pending:
+        for child in references.referents(pending.pop()):
+            if id(child) not in seen:
+                seen[id(child)] = child
+                if references.is_a(child, Tensor):
+                    yield child
+                elif references.is_node(child):
+                    pending.append(child)

@@ -1,0 +1,168 @@
+"""Steps in where PyTorch has no hook. Each function returns a context manager."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import thread as pools
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.profiler import record_function
+
+from streamprof.recording.log.file import THREAD_NAME
+from streamprof.recording.torch.uncompiled import never_compiled, passed_over
+
+Function = Callable[..., Any]
+
+_MISSING = object()
+_ALLOCATORS = ("cpu", "cpu_pinned", "cuda", "xpu", "mtia")
+
+
+@contextmanager
+def wrapped(owner: Any, name: str, around: Function) -> Iterator[None]:
+    """Has `around(original, *args, **kwargs)` stand in for a function or a method."""
+    original, own = getattr(owner, name), vars(owner).get(name, _MISSING)
+    is_on = True
+
+    @passed_over
+    @functools.wraps(original)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not is_on:
+            return original(*args, **kwargs)
+        return around(original, *args, **kwargs)
+
+    passed_over(around)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        is_on = False
+        if vars(owner).get(name) is stand_in:  # if another has wrapped it since, it stays, idle
+            delattr(owner, name) if own is _MISSING else setattr(owner, name, own)
+
+
+def resizes(resized: Callable[[UntypedStorage], None]) -> Any:
+    """FSDP and ZeRO free memory by resizing storages, which no operator shows."""
+
+    def resize_(original: Function, storage: UntypedStorage, size: int) -> Any:
+        result = original(storage, size)
+        resized(storage)
+        return result
+
+    return wrapped(UntypedStorage, "resize_", resize_)
+
+
+def backward_passes(ended: Callable[[BaseException | None], None]) -> Any:
+    def run_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            ended(error)
+            raise
+        ended(None)
+        return result
+
+    return wrapped(torch.autograd, "_engine_run_backward", run_backward)
+
+
+def skipped_updates(count: Callable[[], int], skipped: Callable[[Any], None]) -> Any:
+    """`GradScaler` leaves out the optimizer's step after an overflow. `count` counts the others."""
+
+    def step(original: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        before = count()
+        result = original(scaler, optimizer, *args, **kwargs)
+        if count() == before:
+            skipped(optimizer)
+        return result
+
+    return wrapped(torch.amp.GradScaler, "step", step)
+
+
+def inference_modes(left: Callable[[], None]) -> Any:
+    def leave(original: Function, *args: Any) -> None:
+        original(*args)
+        left()
+
+    return wrapped(torch.inference_mode, "__exit__", leave)
+
+
+@contextmanager
+def ranges(enter: Callable[[str], Any], leave: Callable[[Any], None]) -> Iterator[None]:
+    """The program's `record_function` ranges, but not PyTorch's own."""
+    entered: dict[tuple[int, int], list[Any]] = {}  # as a decorator, one range serves every call
+
+    def __enter__(original: Function, span: record_function) -> Any:
+        result = original(span)
+        if not str(sys._getframe(2).f_globals.get("__name__")).startswith("torch."):
+            entered.setdefault((id(span), threading.get_ident()), []).append(enter(str(span.name)))
+        return result
+
+    def __exit__(original: Function, span: record_function, *error: Any) -> Any:
+        if entered and (outer := entered.get(key := (id(span), threading.get_ident()))):
+            leave(outer.pop())
+            if not outer:
+                del entered[key]
+        return original(span, *error)
+
+    with wrapped(record_function, "__enter__", __enter__):  # noqa: SIM117
+        with wrapped(record_function, "__exit__", __exit__):
+            yield
+
+
+@contextmanager
+def threads(takes_up_work: Callable[[], None], rests: Callable[[], None]) -> Iterator[None]:
+    """A dispatch mode belongs to one thread, and only that thread can switch it."""
+
+    def work(original: Function, worker: Any, *args: Any) -> Any:
+        if isinstance(worker, threading.Thread) and worker.name == THREAD_NAME:
+            return original(worker, *args)
+        takes_up_work()
+        try:
+            return original(worker, *args)
+        finally:
+            rests()
+
+    def get(original: Function, *args: Any, **kwargs: Any) -> Any:
+        rests()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            takes_up_work()
+
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(threading.Thread, "_bootstrap_inner", work))
+        stack.enter_context(wrapped(pools._WorkItem, "run", work))
+        stack.enter_context(wrapped(queue.Queue, "get", get))
+        yield
+
+
+@contextmanager
+def compiled_buffers(allocate: Callable[[Function, tuple[Any, ...]], Tensor]) -> Iterator[None]:
+    """Inductor's code allocates past the dispatcher, through names that it binds when loaded."""
+    guards = torch._C._dynamo.guards
+    names = [f"empty_strided_{kind}" for kind in _ALLOCATORS]
+    originals = {name: getattr(guards, f"_{name}") for name in names if hasattr(guards, f"_{name}")}
+
+    def stand_in_for(original: Function) -> Function:
+        return never_compiled(lambda *args: allocate(original, args))
+
+    def rebind(old: dict[str, Function], new: dict[str, Function]) -> None:
+        cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
+        places = [(guards, "_"), *((module, "") for module in getattr(cache, "modules", ()))]
+        for module, prefix in places:
+            for name, function in old.items():
+                if vars(module).get(prefix + name) is function:
+                    setattr(module, prefix + name, new[name])
+
+    stand_ins = {name: stand_in_for(original) for name, original in originals.items()}
+    rebind(originals, stand_ins)
+    try:
+        yield
+    finally:
+        rebind(stand_ins, originals)
