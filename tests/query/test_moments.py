@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.json import encode
 
 import streamprof
 from streamprof.base.files import scratch_folder
@@ -33,6 +32,10 @@ def table_of(records):
 
 def ask(table, **question):
     return table.sql(Question(**question).plan(table).query).to_pylist()
+
+
+def in_full(events):
+    return [event.in_full() if hasattr(event, "in_full") else event for event in events]
 
 
 def facts(blocks):
@@ -99,4 +102,4 @@ def test_the_events_come_back_as_they_went_in(records):
     ]
     with table_of(records) as table:
         events = [event for batch in Input(table.path).batches(detail=True) for event in batch]
-    assert encode(events[1:]) == encode(LogDecoder(detail=True).feed(log_bytes(records)))
+    assert in_full(events[1:]) == in_full(LogDecoder().feed(log_bytes(records)))
