@@ -12,6 +12,7 @@ from streamprof.compare.budget import (
     Tolerance,
     breaches,
     parse_tolerance,
+    why_unanswered,
     why_unfit,
 )
 from streamprof.compare.diff import unlike_measures
@@ -52,12 +53,13 @@ def command(
     inputs, earlier = [(file, run)], None
     if baseline is not None:
         earlier = common.load(baseline, options=options, accept_saved=True)
-        if reason := why_unfit(earlier):
+        sampled = "it holds only some steps; record without --light" if earlier.sampled else None
+        if reason := why_unfit(earlier) or sampled:
             raise InputError(f"{baseline} cannot be a baseline: {reason}")
         inputs.append((baseline, earlier))
 
     budget = Budget(max_peak, no_leaks, earlier, allowed, device)
-    found, unfit = breaches(run, budget), why_unfit(run, device)
+    found, unfit = breaches(run, budget), why_unanswered(run, budget)
     if as_json:
         verdict = {"passed": not found and not unfit, "breaches": found, "unfit": unfit}
         peaks = {name: result.peak.bytes for name, result in run.devices.items()}
@@ -95,7 +97,10 @@ def _worst_of_each_rule(found: list[Breach]) -> list[str]:
 
 def _passed(run: Snapshot, budget: Budget) -> str:
     name = budget.device or max(run.devices, key=lambda name: run.devices[name].peak.bytes)
-    facts = [f"{name} peaked at {format_size(run.devices[name].peak.bytes)}"]
+    device = run.devices[name]
+    facts = [f"{name} peaked at {format_size(device.peak.bytes)}"]
+    if run.sampled:
+        facts[0] += " in the steps that were recorded in full"
     if budget.max_peak is not None:
         facts.append(f"the limit is {format_size(budget.max_peak)}")
     if budget.baseline is not None:
@@ -106,7 +111,8 @@ def _passed(run: Snapshot, budget: Budget) -> str:
 
 
 def _cautions(run: Snapshot, budget: Budget) -> list[str]:
-    cautions = [str(c) for c in run.checks if budget.no_leaks and c.kind == "leak" and c.gap]
+    partly = [check for check in run.checks if check.outcome == "partial"]
+    cautions = [str(check) for check in partly if budget.no_leaks and check.kind == "leak"]
     cautions += (
         f"{plural(result.oom_count, 'request')} failed on {name}, and the peak leaves that out"
         for name, result in run.devices.items()

@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from streamprof.base.errors import InputError
 from streamprof.cli import common
 from streamprof.pipeline.questions import figures, new_collector
 from streamprof.predict.allocator.handler import Simulator
@@ -38,6 +39,11 @@ def command(
     simulator = collector.add(Simulator(collector.live, settings, capacity))
     options = ReadOptions(module=module, memory_space=memory_space)
     snapshot = common.load(file, collector, options, until=until)
+    if snapshot.sampled:
+        raise InputError(
+            f"{file} holds only some steps, and the model needs every allocation; record it "
+            "without --light, or record a CUDA memory snapshot"
+        )
     devices = simulator.finish()
     if as_json:
         common.print_json({"devices": devices, **common.repairs(snapshot)})

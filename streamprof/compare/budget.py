@@ -8,7 +8,8 @@ from msgspec import Struct
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, parse_size
 from streamprof.compare.diff import DeviceDiff, diff_peaks
-from streamprof.findings.words import site_name, top_holder
+from streamprof.findings.leaks.words import source
+from streamprof.findings.words import top_holder
 from streamprof.snapshot import Snapshot
 
 
@@ -66,6 +67,14 @@ def why_unfit(snapshot: Snapshot, device: str | None = None) -> str | None:
     status = snapshot.session.status if snapshot.session else None
     if not snapshot.complete:
         return "it is incomplete, since part of it was cut off or unreadable; record it again"
+    for name, result in snapshot.devices.items():
+        if device in (None, name) and result.coverage == "none":
+            return (
+                f"{name} ran work, but its memory was not recorded; record a CUDA memory snapshot "
+                "or use streamprof run, or check another --device"
+            )
+        if device in (None, name) and result.coverage and name in used:
+            return f"it shows {name} at one moment, which need not be its peak; record a history"
     if not used:
         return "it holds no tensors; check that memory was recorded"
     if status == "unknown":
@@ -74,6 +83,34 @@ def why_unfit(snapshot: Snapshot, device: str | None = None) -> str | None:
         return "it is incomplete, since its run ended in failure; check a run that succeeds"
     if device is not None and device not in used:
         return f"it has no tensors on {device}; choose from {shorten(', '.join(used), 200)}"
+    return None
+
+
+def why_unanswered(snapshot: Snapshot, budget: Budget) -> str | None:
+    """Why the run cannot show that it keeps this budget, if it cannot."""
+    if reason := why_unfit(snapshot, budget.device):
+        return reason
+    if snapshot.sampled and budget.baseline is not None:
+        return "it holds only some steps, so its peak cannot be compared; record without --light"
+    for name, device in snapshot.devices.items():
+        if budget.max_peak is None or budget.device not in (None, name):
+            continue
+        if (device.unseen_peak or 0) > budget.max_peak:
+            return (
+                f"the allocator on {name} counted {format_size(device.unseen_peak or 0)}, of which "
+                f"the recording saw {format_size(device.peak.bytes)}; record a CUDA memory snapshot"
+            )
+        bound = device.counted_peak or device.resident_peak
+        if snapshot.sampled and device.peak.count and (bound is None or bound > budget.max_peak):
+            return (
+                f"it holds only some steps, and no counter shows that {name} kept the limit in the "
+                "others; record without --light"
+            )
+    if budget.no_leaks and snapshot.is_plan:
+        return "it is a compiled program and no run, so it cannot show a leak"
+    for check in snapshot.checks if budget.no_leaks else ():
+        if check.kind == "leak" and check.outcome == "none":
+            return check.gap.removesuffix(".")
     return None
 
 
@@ -103,18 +140,17 @@ def _top_holder(snapshot: Snapshot, device: str) -> str:
 
 
 def _over_limit(snapshot: Snapshot, limit: int) -> list[Breach]:
-    return [
-        Breach(
-            "max_peak",
-            name,
-            limit,
-            device.peak.bytes,
-            f"{name} peaked at {_exact(device.peak.bytes)}, over the limit of {_exact(limit)}"
-            f"{_top_holder(snapshot, name)}.",
-        )
-        for name, device in snapshot.devices.items()
-        if device.peak.bytes > limit
-    ]
+    found = []
+    for name, device in snapshot.devices.items():
+        # Between a sampled log's steps, only the allocator's counters see the peak.
+        peak = max(device.peak.bytes, (device.counted_peak or 0) if snapshot.sampled else 0)
+        if peak > limit:
+            holder = _top_holder(snapshot, name) if device.peak.count else ""
+            sentence = (
+                f"{name} peaked at {_exact(peak)}, over the limit of {_exact(limit)}{holder}."
+            )
+            found.append(Breach("max_peak", name, limit, peak, sentence))
+    return found
 
 
 def _over_baseline(snapshot: Snapshot, baseline: Snapshot, tolerance: Tolerance) -> list[Breach]:
@@ -148,7 +184,7 @@ def _leaking(snapshot: Snapshot) -> list[Breach]:
             rate, top = sum(leak.bytes_per_step or 0 for leak in leaks), leaks[0]
             sentence = (
                 f"{name} leaks {_exact(rate)} a step, where no leak is allowed; the top holder is "
-                f"{format_size(top.bytes)} from {site_name(top.scope or '', top.line or '')}."
+                f"{format_size(top.bytes)} {source(top)}."
             )
             found.append(Breach("no_leaks", name, 0, rate, sentence))
     return found

@@ -3,14 +3,18 @@
 # They read what the handlers of figures have reported.
 FINDINGS = (
     "streamprof.predict.whatif.handler:OptionsHandler",
+    "streamprof.predict.allocator.expandable:IfExpandable",
     "streamprof.findings.oom.verdict:FailedRequests",
     "streamprof.findings.leaks.handler:LeakHandler",
     "streamprof.findings.pile_up:PileUpHandler",
     "streamprof.findings.leaks.forecast:Forecast",
     "streamprof.findings.held.handler:HeldHandler",
     "streamprof.findings.padding:PaddingHandler",
-    "streamprof.findings.cached:UnusedCache",
+    "streamprof.findings.cache.streams:PendingFrees",
+    "streamprof.findings.cache.streams:IdleStreams",
+    "streamprof.findings.cache.rule:UnusedCache",
     "streamprof.findings.temporaries:Temporaries",
     "streamprof.findings.over_capacity:OverCapacity",
+    "streamprof.findings.coverage:Coverage",
     "streamprof.findings.diagnosis:Conclusion",
 )

@@ -23,7 +23,7 @@ class OverCapacity(Rule):
             if finding.kind == "oom" and finding.verdict in ("live_bytes", "unknown"):
                 finding.options = list(snapshot.devices[finding.device].options)
         capacities = {name: snapshot.capacity_of(name) for name in snapshot.devices}
-        if any(capacities.values()):
+        if any(size and not snapshot.devices[name].coverage for name, size in capacities.items()):
             snapshot.checks.append(Check("over_capacity", "Capacity"))
         for name, capacity in capacities.items():
             peak = snapshot.devices[name].peak

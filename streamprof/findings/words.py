@@ -19,6 +19,11 @@ def site_name(scope: str, line: str) -> str:
     return line or scope or "code outside any scope"
 
 
+def stream_name(stream: int) -> str:
+    """Any but a small number is a handle, which other tools show in hexadecimal."""
+    return f"stream {stream}" if stream < 2**16 else f"stream {stream:#x}"
+
+
 def about_tensor(info: TensorInfo) -> str:
     """Such as `logits (float32[8, 512], 16.0 KiB)`."""
     name = shorten(info.name or info.op or f"tensor {info.id}", _WIDTH)

@@ -53,6 +53,10 @@ class AllocatorHandler(Handler):
         self._capacity = settings.capacity
         self._reserved: dict[str, ReservedMemory] = {}
         self._unseen: dict[str, int] = {}  # at the latest reading of a device's counters
+        self.completed: Tensor | None = None  # of the latest `release_complete`
+        self._counted: Counter[tuple[str, bool]] = (
+            Counter()
+        )  # peaks, by device and whether resident
         self._coverage: dict[str, str] = {}
         self._failure_counts: Counter[str] = Counter()
         self._first_failures: dict[str, list[FailedRequest]] = defaultdict(list)
@@ -81,9 +85,11 @@ class AllocatorHandler(Handler):
         self._memory(event.device).take_total(event)
 
     def on_release_complete(self, event: ReleaseComplete) -> None:
-        self._live.pending.pop(event.id, None)
+        self.completed = self._live.pending.pop(event.id, None)
 
     def on_counters(self, event: Counters) -> None:
+        key = self._live.device(event.device).name, event.resident
+        self._counted[key] = max(event.peak or 0, event.live, self._counted[key])
         if not event.resident:
             counted = event.live if event.requested is None else event.requested
             self._unseen[event.device] = max(
@@ -154,6 +160,10 @@ class AllocatorHandler(Handler):
         snapshot.given_capacity = self._capacity
         for name, coverage in self._coverage.items():
             snapshot.devices[name].coverage = coverage
+        for (name, is_resident), most in self._counted.items():
+            setattr(
+                snapshot.devices[name], "resident_peak" if is_resident else "counted_peak", most
+            )
         for name in self._reserved:
             snapshot.devices[name].reserved = self._summary(name, snapshot)
         for name, count in self._failure_counts.items():

@@ -84,6 +84,7 @@ def survey_pools(
         pool.pending_bytes += sum(tensor.size for tensor in inside if tensor.serial in waiting)
         if not inside:
             pool.releasable_bytes += segment.size
+            pool.empty_segments += 1
         elif free and not pool.expandable:  # an expandable segment gives back its free pages
             pinned.append(Pinned(sum(free), max(inside, key=lambda tensor: tensor.size)))
     for pool in pools.values():

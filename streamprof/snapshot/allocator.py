@@ -21,6 +21,7 @@ class Pool(Struct):
     fragmentation: float
     releasable_bytes: int = 0  # of the free bytes, those in segments that hold nothing
     pending_bytes: int = 0  # released, but still in use on another stream
+    empty_segments: int = 0
 
 
 class SegmentSpan(Struct):
@@ -30,6 +31,17 @@ class SegmentSpan(Struct):
     size: int
     start: int
     end: int | None
+
+
+class Stranded(Struct):
+    """Cached bytes that could serve no request at `t`, and the chief site that had used them."""
+
+    bytes: int
+    count: int  # of blocks or segments
+    t: int
+    scope: str
+    line: str
+    stream: int | None = None
 
 
 class Reserved(Struct):
@@ -45,6 +57,9 @@ class Reserved(Struct):
     folded_segments: int = 0  # how many others there were
     bytes_at_live_peak: int | None = None
     pools_at_live_peak: list[Pool] = []
+    peak_if_expandable: int | None = None  # as the model predicts it
+    pending: Stranded | None = None  # the most that waited for a stream while the allocator grew
+    idle: list[Stranded] = []  # the empty segments of streams that have stopped
 
 
 class FailedRequest(Struct):
@@ -68,6 +83,7 @@ class FailedRequest(Struct):
     pool: str | None = None  # the private pool in which it was made
     pool_inferred: bool = False
     limit: int | None = None  # a cap on the process, below the device's size
+    fits_if_expandable: bool | None = None  # as the model predicts it
 
     def can_use(self, pool: Pool) -> bool:
         """A cached block serves only its own stream, pool and class of sizes."""

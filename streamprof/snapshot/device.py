@@ -7,6 +7,8 @@ from streamprof.snapshot.history import Flow, StepRow, Timeline
 from streamprof.snapshot.holdings import Peak, PhasePeak, ScopePeak, TensorInfo
 from streamprof.snapshot.options import Option
 
+_WORKSPACES = 128 * 2**20
+
 
 class Device(Struct):
     """One device's memory."""
@@ -28,3 +30,11 @@ class Device(Struct):
     options: list[Option] = []  # the lowest peak first
     phases: list[PhasePeak] = []  # empty if the input marks none
     coverage: str | None = None  # "none" or "moment", where its peak was not recorded
+    counted_peak: int | None = None  # by the allocator's own counters
+    resident_peak: int | None = None  # of the whole process, on the host
+
+    @property
+    def unseen_peak(self) -> int | None:
+        """The counted peak, if workspaces and rounding cannot explain how far it is above ours."""
+        excess = (self.counted_peak or 0) - self.peak.bytes
+        return self.counted_peak if excess > max(_WORKSPACES, self.peak.bytes // 10) else None

@@ -24,6 +24,7 @@ FIGURE_LABELS = {
     "short": "Short, with every free byte",
     "peak": "Peak",
     "peak_after": "Peak after the change",
+    "if_expandable": "Reserved, with expandable segments",
     "step_peak": "Highest peak of a step",
     "rounding": "Of it, the rounding to whole blocks",
     "idle": "Idle at the peak",

@@ -153,13 +153,17 @@ def test_check_prints_only_json_when_asked_and_still_exits_3(tmp_path):
     ]
 
 
-def test_no_leaks_fails_on_a_leak_and_warns_where_it_could_not_look(tmp_path):
+def test_no_leaks_fails_on_a_leak_and_cannot_pass_where_it_could_not_look(tmp_path):
     outcome = cli("check", saved(leaking(tmp_path)), "--no-leaks")
     assert (outcome.status, "metrics" in outcome.out) == (3, True)
     clean = cli("check", loop(20, lambda *_: None).write(tmp_path / "clean"), "--no-leaks")
     assert (clean.status, clean.err) == (0, "")
     short = cli("check", loop(2, lambda *_: None).write(tmp_path / "short"), "--no-leaks")
-    assert (short.status, "2 steps" in short.err) == (0, True)
+    assert (short.status, "2 steps" in short.err) == (1, True)
+    unmarked = loop(20, lambda *_: None, marks=False).write(tmp_path / "unmarked")
+    outcome = cli("check", unmarked, "--no-leaks")
+    assert (outcome.status, "no step marks" in outcome.err) == (0, True)
+    assert "no loop" in cli("check", run(tmp_path, "once", MIB), "--no-leaks").error
 
 
 @pytest.mark.parametrize(

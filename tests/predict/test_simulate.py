@@ -274,6 +274,7 @@ def test_repairs_reach_the_result_and_fail_a_strict_run(simulate):
         "devices": {},
         "complete": True,
         "anomalies": {"unknown_release": 1},
+        "events": 1,
     }
     assert simulate([release(9)], "--strict").status == 1
 

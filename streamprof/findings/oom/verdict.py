@@ -146,6 +146,8 @@ class _Failure:
             cause = "unsplit_block"
         elif any(pool.expandable for pool in self._own):
             cause = "expandable"
+        elif self._request.fits_if_expandable is False:
+            cause = "no_gain"
         return _Verdict("fragmentation", self._own_cached, cause)
 
     def _other_pool(self) -> _Verdict:

@@ -3,7 +3,7 @@
 from streamprof.base.units import format_size, plural
 from streamprof.findings.diagnosis import Words
 from streamprof.findings.option_words import option_advice, option_lines
-from streamprof.findings.words import about_tensor, holder_lines, site_name, when
+from streamprof.findings.words import about_tensor, holder_lines, site_name, stream_name, when
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Pool
 from streamprof.snapshot.findings import Finding
@@ -29,8 +29,10 @@ _ADVICE = {
     "unknown": _SHRINK,
     "large_request": "The request is larger than all that is live: check its shape, or split it.",
     "fixed_segments": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
-    "unsplit_block": "Raise max_split_size_mb, or set expandable_segments:True in its place.",
+    "unsplit_block": "Raise max_split_size_mb, or remove it.",
     "expandable": "Make the long-lived tensors first, so that they do not split free ranges.",
+    "no_gain": "Make the long-lived tensors first, so that they do not split free ranges. The "
+    "allocator's model predicts that the request would fail with segments that can grow, too.",
     "pending": "Synchronise the streams that record_stream named before this point.",
     "private_pool": "Delete the CUDA graphs that own the private pool, or let them share one pool.",
     "default_pool": "Call torch.cuda.empty_cache() before entering the pool or capturing the "
@@ -144,4 +146,4 @@ def _pool_name(pool: Pool, request: FailedRequest) -> str:
     name = f"the {pool.segment_type} pool" if pool.segment_type else "the pool"
     if pool.pool != request.pool:
         name = "the default pool" if pool.pool is None else f"private pool {pool.pool}"
-    return f"{name} of stream {pool.stream}"
+    return f"{name} of {stream_name(pool.stream)}"

@@ -30,6 +30,10 @@ def merit(outcome: Outcome) -> tuple[int, ...]:
     return (0, outcome.retries, outcome.peak_reserved_bytes, outcome.stranded_bytes)
 
 
+def is_worth_a_setting(before: int, after: int) -> bool:
+    return before - after >= max(LEAST_SAVING, before * LEAST_SHARE)
+
+
 def advise(recorded: Outcome, baseline: Outcome, best: Outcome) -> str:
     """`baseline` has the recorded settings, but older memory laid out afresh, as `best` has."""
     if recorded.fits is False and baseline.fits:
@@ -51,7 +55,7 @@ def advise(recorded: Outcome, baseline: Outcome, best: Outcome) -> str:
             f"{change}: retries, which empty the cache to make room, are predicted to fall "
             f"from {baseline.retries:,} to {best.retries:,}."
         )
-    if best.fits is not False and saving >= max(LEAST_SAVING, peak * LEAST_SHARE):
+    if best.fits is not False and is_worth_a_setting(peak, best.peak_reserved_bytes):
         fall = f"{format_size(saving)} ({saving / peak:.0%})"
         return f"{change}: the peak is predicted to fall by {fall}."
     return "Keep the settings: none of the others is predicted to save enough to matter."

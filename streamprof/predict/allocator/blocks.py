@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from bisect import bisect_left
 
+from sortedcontainers import SortedKeyList
+
 USED, FREE, UNMAPPED = range(3)
 
 PoolKey = tuple[str | None, int, bool]
+
+
+def _place(block: Block) -> tuple[int, int, int]:
+    return block.segment.base, block.addr, block.segment.serial
 
 
 class Pool:
@@ -19,7 +25,7 @@ class Pool:
         self.stream = stream
         self.small = small
         self.free: list[tuple[int, int, int, Block]] = []  # sorted by size, rank and address
-        self.unmapped: set[Block] = set()
+        self.unmapped: SortedKeyList[Block, tuple[int, int, int]] = SortedKeyList(key=_place)
 
     def first_of(self, size: int) -> int:
         """The position in `free` of the best block with at least `size` bytes."""

@@ -4,9 +4,11 @@ Recorded segments give only what a model cannot know: the starting state, the ad
 driver chose, the private pool of a request, and the moments when the cache was emptied.
 """
 
+from collections import defaultdict
+
 from msgspec import Struct
 
-from streamprof.base.ranges import AddressRanges
+from streamprof.base.ranges import AddressRanges, Range
 from streamprof.events import OutOfMemory, ReservedTotal, SegmentAlloc, SegmentFree
 from streamprof.ledger.tensor import Tensor
 from streamprof.snapshot.simulation import Shortage
@@ -51,11 +53,12 @@ class Refusal(Struct):
 Demand = Request | Free | Start | Flush | Refusal
 
 
-class _Home(Struct, gc=False):
+class _Home(Struct, eq=False, gc=False):
     """A recorded segment, and how many tensors lie in it."""
 
     event: SegmentAlloc
     tensors: int = 0
+    bytes: int = 0  # that are still reserved
 
 
 class Recording:
@@ -67,8 +70,10 @@ class Recording:
         self.reserved: int | None = None
         self.peak_reserved = 0
         self.requests = self.flushes = 0
+        self.unseen = 0  # the most that the allocator counted beyond the recorded tensors
         self._ranges: AddressRanges[_Home] = AddressRanges()
         self._homes: dict[Tensor, _Home] = {}
+        self._empty: dict[str | None, set[_Home]] = defaultdict(set)  # unless expandable; by pool
         self._start: Start | None = None
         self._flush: Flush | None = None
         self._base: int | None = None
@@ -81,9 +86,7 @@ class Recording:
 
     def _end_group(self) -> None:
         if self._flush:
-            idle = (each.value.event for each in self._ranges if not each.value.tensors)
-            pools = self._flush.pools
-            self._flush.whole = all(event.expandable or event.pool not in pools for event in idle)
+            self._flush.whole = not any(self._empty[pool] for pool in self._flush.pools)
         self._start = self._flush = None
 
     def _add(self, demand: Demand) -> None:
@@ -115,6 +118,7 @@ class Recording:
         if home:
             self._homes[tensor] = home
             home.tensors += 1
+            self._file(home)
 
     def freed(self, tensor: Tensor, pending: bool = False) -> None:
         if pending and self._start:  # the start may go on
@@ -123,6 +127,7 @@ class Recording:
             self._add(Free(tensor, pending))
         if not pending and (home := self._homes.pop(tensor, None)):
             home.tensors -= 1
+            self._file(home)
 
     def segment_reserved(self, event: SegmentAlloc) -> None:
         if not event.size:
@@ -138,7 +143,9 @@ class Recording:
             self._start.segments.append(event)
         self.has_segments = True
         self.expandable |= event.expandable
-        self._ranges.add(event.addr, event.size, _Home(event))
+        home = _Home(event, bytes=event.size)
+        self._shrink(self._ranges.add(event.addr, event.size, home))
+        self._file(home)
         self._set_reserved(self._ranges.bytes)
 
     def segment_released(self, event: SegmentFree) -> None:
@@ -151,8 +158,21 @@ class Recording:
         self._flush.addresses.add(event.addr)
         self._flush.bytes += event.size
         self._flush.pools.add(home.event.pool if home else None)
-        if self._ranges.remove(event.addr, event.size):
+        if removed := self._ranges.remove(event.addr, event.size):
+            self._shrink(removed)
             self._set_reserved(self._ranges.bytes)
+
+    def _shrink(self, parts: list[Range[_Home]]) -> None:
+        for part in parts:
+            part.value.bytes -= part.size
+            self._file(part.value)
+
+    def _file(self, home: _Home) -> None:
+        empty = self._empty[home.event.pool]
+        if home.bytes and not home.tensors and not home.event.expandable:
+            empty.add(home)
+        else:
+            empty.discard(home)
 
     def total_reported(self, event: ReservedTotal) -> None:
         # An allocator without a cache reports 0 throughout.

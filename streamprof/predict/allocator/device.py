@@ -5,13 +5,15 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from streamprof.base.units import plural
+from streamprof.base.units import format_size, plural
 from streamprof.ledger.tensor import DeviceState
 from streamprof.predict.allocator.advice import SWEEP, advise, merit
 from streamprof.predict.allocator.demands import Recording
 from streamprof.predict.allocator.run import Run
 from streamprof.predict.allocator.settings import Settings, recorded_settings
 from streamprof.snapshot.simulation import DeviceSimulation, Outcome, Validation
+
+CLOSE_SHARE = 0.1
 
 
 class Runs:
@@ -95,6 +97,12 @@ class Runs:
         addresses = (check.addresses, check.addresses_matched) if recording.has_segments else (0, 0)
         return Validation(recorded == modelled, *recorded, *modelled, *addresses)
 
+    def _is_close(self) -> bool:
+        """Totals can never be matched to the byte, so coming near them has to do."""
+        recording = self._recording
+        gap = abs(recording.peak_reserved - recording.unseen - self._check.allocator.peak_reserved)
+        return not recording.has_segments and gap <= CLOSE_SHARE * recording.peak_reserved
+
     def _notes(self, predicts: bool, matches: bool) -> list[str]:
         recording, notes = self._recording, []
         if recording.has_start and not recording.requests:
@@ -102,10 +110,15 @@ class Runs:
                 "The trace has no allocation to replay, so the model cannot be checked and "
                 "there is no advice. Record the allocator's history from the start of the run."
             )
+        elif not matches and predicts and not recording.has_segments:
+            notes.append(
+                "The trace has only totals, and lacks what operators take for themselves, so the "
+                "model cannot match it exactly. Compare the predictions with each other."
+            )
         elif not matches and not recording.has_segments:
             notes.append(
-                "This trace does not say what the cache held when it began, nor when it was "
-                "emptied. A CUDA memory snapshot does."
+                "This trace does not say what the cache held when it began, when it was emptied, "
+                "or what operators took for themselves. A CUDA memory snapshot does."
             )
         if recording.has_start and predicts:
             notes.append(
@@ -116,6 +129,11 @@ class Runs:
             notes.append(
                 "Every prediction gives cached memory back where the recorded run did "
                 f"({plural(recording.flushes, 'moment')})."
+            )
+        if recording.unseen:
+            notes.append(
+                f"The allocator counted up to {format_size(recording.unseen)} that the recording "
+                "did not see, and the model leaves that out."
             )
         if self._ignored:
             notes.append(f"The model leaves out {', '.join(self._ignored)}.")
@@ -138,7 +156,7 @@ class Runs:
         validation = self._validation()
         matches = validation is None or validation.matches
         main, baseline = self._outcome(self._main), self._outcome(self._baseline)
-        sweep = self._sweep if matches and self._recording.requests else []
+        sweep = self._sweep if (matches or self._is_close()) and self._recording.requests else []
         alternatives = sorted((run.outcome() for run in sweep), key=merit)
         return DeviceSimulation(
             **asdict(main),

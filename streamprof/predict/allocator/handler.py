@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from streamprof.events import (
+    Counters,
     DeviceInfo,
     OutOfMemory,
     ReleaseComplete,
@@ -101,6 +102,14 @@ class Simulator(Handler):
 
     def on_reserved(self, event: ReservedTotal) -> None:
         self._recording(event.device).total_reported(event)
+
+    def on_counters(self, event: Counters) -> None:
+        if not event.resident:
+            recording = self._recording(event.device)
+            unseen = (event.requested or event.live) - self._live.device(event.device).live_bytes
+            recording.unseen = max(recording.unseen, unseen)
+            if event.reserved is not None:
+                recording.total_reported(ReservedTotal(event.t, event.device, event.reserved))
 
     def on_oom(self, event: OutOfMemory) -> None:
         scope = self._live.scopes.path(event.tid) if event.scope is None else event.scope

@@ -42,6 +42,7 @@ class CachingAllocator:
         self.cached = 0  # in free blocks
         self.stranded = 0  # the part of `cached` that cannot be given back
         self.retries = 0
+        self._idle: dict[Block, None] = {}  # the free blocks with a part that can be given back
         self._oldest_first = False
         self._serial = 0
         self._rounded = lru_cache(maxsize=4096)(settings.rounded)
@@ -112,6 +113,8 @@ class CachingAllocator:
             block.stranded = size if size < segment.size else 0
         self.cached += size
         self.stranded += block.stranded
+        if block.stranded < size:
+            self._idle[block] = None
         insort(segment.pool.free, (size, segment.rank, block.addr, block))
 
     def _take(self, block: Block, position: int | None = None) -> Block:
@@ -121,6 +124,8 @@ class CachingAllocator:
         del free[position]
         self.cached -= block.size
         self.stranded -= block.stranded
+        if block.stranded < block.size:
+            del self._idle[block]
         return block
 
     def _best_fit(self, pool: Pool, size: int) -> Block | None:
@@ -179,8 +184,7 @@ class CachingAllocator:
         """Maps pages at the lowest address where free and unmapped blocks add up to `size`."""
         if not pool.unmapped:
             pool.unmapped.add(self.new_segment(pool, base, None))
-        gaps = sorted(pool.unmapped, key=lambda gap: (gap.segment.base, gap.addr))
-        plan = next(filter(None, (_pages_to_map(gap, size) for gap in gaps)))
+        plan = next(filter(None, (_pages_to_map(gap, size) for gap in pool.unmapped)))
         if self.reserved + sum(length for _, length in plan) > self.limit:
             return None
         for gap, length in plan:
@@ -196,17 +200,18 @@ class CachingAllocator:
         """Gives back unsplittable blocks, and says whether they would have held `size` bytes."""
         max_split = self.settings.max_split
         wanted = max(size, max_split)
-        oversize = [entry[3] for entry in pool.free[pool.first_of(max_split) :]]
-        idle = [block for block in oversize if block.size == block.segment.size]
+        if pool.first_of(max_split) == len(pool.free):
+            return False
+        whole = (b for b in self._idle if b.segment.pool is pool and b.size == b.segment.size)
+        idle = sorted((block for block in whole if block.size >= max_split), key=_order_in_pool)
         large_enough = [block for block in idle if block.size >= wanted]
         return self.release(large_enough[:1] or reversed(idle), wanted) >= wanted
 
     def idle_blocks(self, private: Collection[str | None] = (None,)) -> list[Block]:
         """The cached blocks of those pools that can be given back, in whole or in part."""
-        if self.cached == self.stranded:
-            return []
-        pools = (pool for pool in self.pools.values() if pool.private in private)
-        return [block for pool in pools for size, _, _, block in pool.free if block.stranded < size]
+        return sorted(
+            (b for b in self._idle if b.segment.pool.private in private), key=_order_in_pool
+        )
 
     def empty_cache(self, private: Collection[str | None] = (None,)) -> None:
         """Waits for other streams, then gives back all that it can from those pools."""
@@ -244,10 +249,15 @@ class CachingAllocator:
         if block.prev and block.prev.state == UNMAPPED:
             block.prev.absorb(block)
             block = block.prev
-        unmapped.add(block)
+        else:
+            unmapped.add(block)
         if block.size == block.segment.size:
             unmapped.remove(block)
             self.segments -= 1
+
+
+def _order_in_pool(block: Block) -> tuple[int, int, int]:
+    return block.size, block.segment.rank, block.addr
 
 
 def _pages_to_map(gap: Block, size: int) -> list[tuple[Block, int]]:

@@ -26,12 +26,14 @@ def _settings(conf: str) -> str:
     return conf or "the default settings"
 
 
-def _validation_lines(check: Validation) -> list[str]:
+def _validation_lines(check: Validation, advises: bool) -> list[str]:
     if check.matches:
         lines = ["  The model matches the recording's reserved bytes, at the peak and at the end."]
     else:
         lines = [
-            "  The model DOES NOT MATCH the recording, so there is no advice.",
+            "  The model comes close to the recording's totals."
+            if advises
+            else "  The model DOES NOT MATCH the recording, so there is no advice.",
             f"    at the peak: {check.peak_reserved_bytes:,} bytes reserved, "
             f"but {check.recorded_peak_reserved_bytes:,} recorded",
             f"    at the end: {check.reserved_bytes:,} bytes reserved, "
@@ -112,7 +114,7 @@ def _device_parts(snapshot: Snapshot, name: str, device: DeviceSimulation) -> li
     )
     parts: list[RenderableType] = ["", f"{name}: {origin}"]
     if device.validation:
-        parts += _validation_lines(device.validation)
+        parts += _validation_lines(device.validation, bool(device.alternatives))
     else:
         parts.append("  The trace has nothing to check the model against.")
     parts += ["", *_outcome_lines(snapshot, device)]

@@ -1,0 +1,1 @@
+"""Memory that the allocator reserved, and no tensor could use."""
