@@ -46,6 +46,9 @@ def command(
     keep: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Keep only the newest finished parts.")
     ] = None,
+    light: Annotated[
+        bool, typer.Option("--light", help="Write counters, and only a few steps in full.")
+    ] = False,
 ) -> None:
     """Record a PyTorch program into a log that survives being killed."""
     try:
@@ -56,13 +59,15 @@ def command(
         rotation = checked_rotation(None if rotate is None else parse_size(rotate), keep)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--rotate") from error
+    if light and steps is not None:
+        raise typer.BadParameter("--light chooses its own steps", param_hint="--steps")
     if output in ("", "-"):
         raise typer.BadParameter("standard output is the script's; name a file", param_hint="-o")
     if not is_module:
         _check_script(script, output)
     hparams = parse_hparams(hparam)
     plan = Plan(
-        script, is_module, output, hparams, window.start, window.stop, force, live, rotation
+        script, is_module, output, hparams, window.start, window.stop, force, live, rotation, light
     )
     command_line = plan.command(arguments or [])
     if os.name == "nt":  # its exec would return to the shell at once

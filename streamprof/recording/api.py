@@ -59,15 +59,20 @@ def record(
     force: bool = False,
     rotate: int | str | None = None,
     keep: int | None = None,
+    light: bool = False,
 ) -> Recording:
-    """Records this thread's PyTorch tensors into the log at `path`, inside a `with` block.
+    """Records this process's PyTorch tensors into the log at `path`, inside a `with` block.
 
     `steps` limits it to a window, such as `range(10, 20)`, or to the first so many. An existing
     log is only replaced with `force`. `rotate` starts a new part at a size such as "100MiB", and
-    only the `keep` newest of the finished parts stay.
+    only the `keep` newest of the finished parts stay. `light` writes counters at every step, and
+    records only a few steps in full, so that it can stay on.
     """
+    if light and steps is not None:
+        raise ValueError("the light mode chooses its own steps; leave out steps")
     rotation = checked_rotation(parse_size(rotate) if isinstance(rotate, str) else rotate, keep)
-    return Recording(Session(path, hparams, checked_window(steps), name, force, rotation=rotation))
+    window = checked_window(steps)
+    return Recording(Session(path, hparams, window, name, force, rotation=rotation, light=light))
 
 
 def step(number: int | None = None) -> None:

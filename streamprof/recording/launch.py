@@ -46,6 +46,7 @@ class Plan:
     force: bool
     live: bool
     rotation: tuple[int, int | None] | None = None
+    light: bool = False
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         """The command line that carries it out, with this interpreter's own flags."""
@@ -155,7 +156,7 @@ def _sign_off(session: Session, viewer: subprocess.Popen[bytes] | None, pid: int
     if not session.is_whole:
         return
     if not session.saw_tensors:
-        warn("no tensor was recorded; only this process's main thread is, not its children")
+        warn("no tensor was recorded; only this process is, not its children")
     rank = session.rank
     if rank is None or rank.world_size == 1:
         command = ["diagnose", str(session.path)]
@@ -173,7 +174,9 @@ def main() -> None:
     window = range(plan.first_step, plan.stop_step)
     name = plan.target if plan.is_module else os.path.basename(os.path.abspath(plan.target))
     rotation = plan.rotation and Rotation(*plan.rotation)
-    session = Session(plan.log, plan.hparams, window, name, plan.force, rotation=rotation)
+    session = Session(
+        plan.log, plan.hparams, window, name, plan.force, rotation=rotation, light=plan.light
+    )
     try:
         session.open_log()
     except StreamprofError as error:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 MEASURE = "tensor bytes, without workspace or allocator rounding"
 
+OLDEST_TORCH = "2.10"
+
 recorders: list[Recorder] = []  # those that are running
 
 
@@ -41,6 +43,7 @@ class Session:
         *,
         rotation: Rotation | None = None,
         plain: bool = False,
+        light: bool = False,
     ) -> None:
         self.rank = current_rank()
         self.path = log_path(path, self.rank)
@@ -52,6 +55,7 @@ class Session:
         self._force = force
         self._rotation = rotation
         self._plain = plain
+        self._light = light
         self._journal: Journal | None = None
         self._recorder: Recorder | None = None
         self._pid = os.getpid()
@@ -74,6 +78,7 @@ class Session:
         rank, world_size = self.rank or (None, None)
         header = Header(LOG_VERSION, self._name, rank, "ns", world_size, None, MEASURE, GENERATOR)
         header.heartbeat_secs = None if self._plain else HEARTBEAT_SECONDS
+        header.sampled = self._light
         rotation = None if file.is_stream else self._rotation
         self._journal = journal = Journal(file, rotation and Parts(file, header, rotation))
         self._pid = os.getpid()
@@ -88,17 +93,18 @@ class Session:
         if journal is None or not journal.file.is_open:
             return
         try:
+            from streamprof.recording.torch.light import LightRecorder
             from streamprof.recording.torch.recorder import Recorder
 
-            recorder = Recorder(
-                journal, self._window, lambda: self._write_start(journal), self._plain
-            )
+            start = journal, self._window, lambda: self._write_start(journal)
+            recorder = LightRecorder(*start) if self._light else Recorder(*start, self._plain)
         except (ImportError, AttributeError) as error:
             text = f"this version of PyTorch cannot be recorded ({error}); upgrade torch"
             warn(text)
             journal.add(Anomaly("recording_stopped", text, incomplete=True))
             return
         self._recorder = recorder
+        _warn_of_an_old_torch()
         recorders.append(recorder)
         recorder.start()
 
@@ -142,6 +148,15 @@ class Session:
     def _stop_at_exit(self) -> None:
         interactive = hasattr(sys, "ps1")  # there, the last exception ended nothing
         self.stop(None if interactive else getattr(sys, "last_value", None))
+
+
+def _warn_of_an_old_torch() -> None:
+    version = sys.modules["torch"].__version__
+    if version < OLDEST_TORCH:  # which compares as a version, not as text
+        warn(
+            f"recording is tested from PyTorch {OLDEST_TORCH} on; with {version}, "
+            "torch.compile may recompile or crash"
+        )
 
 
 def _abandon_all() -> None:

@@ -30,6 +30,7 @@ class Journal:
         self._parts = parts
         self.lock = threading.RLock()
         self.last_t = now()
+        self.bytes = 0  # so far, before compression
         self._events: list[Any] = []
         self._open_scopes: dict[int, ScopePath] = {}  # by thread
         self.add = self._events.append
@@ -63,8 +64,7 @@ class Journal:
             for event in events:
                 if event.t == UNSTAMPED:
                     event.t = t
-            if self._parts is None:
-                self.file.write(encode_lines(events))
-            else:
-                self._parts.write(events, t)
+            lines = encode_lines(events if self._parts is None else self._parts.take(events, t))
             events.clear()
+            self.bytes += len(lines)
+            self.file.write(lines)

@@ -81,7 +81,7 @@ def clear_earlier_parts(log: Path, force: bool) -> None:
 
 
 class Parts:
-    """Writes events, and remembers what a new part must restate."""
+    """Remembers what a new part must restate."""
 
     def __init__(self, file: LogFile, header: Header, rotation: Rotation) -> None:
         self._file = file
@@ -94,10 +94,11 @@ class Parts:
         self._defined: set[int] = set()  # the stacks in this part
         self._facts: dict[tuple[type, Hashable], Any] = {}
 
-    def write(self, events: list[Any], t: int) -> None:
+    def take(self, events: list[Any], t: int) -> list[Any]:
+        """Starts a new part if it is time. Returns the events with the stacks that they cite."""
         if self._file.size >= self._limit:
             self._rotate(min((e.t for e in events if isinstance(e, TimedEvent)), default=t))
-        self._file.write(encode_lines(list(self._booked(events))))
+        return list(self._booked(events))
 
     def _booked(self, events: list[Any]) -> Iterator[Any]:
         live = self._live

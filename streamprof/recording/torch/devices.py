@@ -19,6 +19,7 @@ from streamprof.events.oom_message import parse_oom
 from streamprof.recording.log.journal import UNSTAMPED
 
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_STATM = "/proc/self/statm"
 _MIB = 2**20
 
 
@@ -130,14 +131,24 @@ def _tell_listeners(device: int, size: int, _allowed: int, free: int) -> None:
         listener(device, size, free)
 
 
-def process_memory() -> Counters | None:
+class ProcessMemory:
     """Without `/proc`, only the peak is known, and it stands for the level too."""
-    if sys.platform == "win32":
-        return None
-    import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    live = peak = peak if sys.platform == "darwin" else peak * 1024
-    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
-        live = int(file.read(128).split()[1]) * mmap.PAGESIZE
-    return Counters(UNSTAMPED, "cpu", live, max(live, peak), resident=True)
+    def __init__(self) -> None:
+        self._file = os.open(_STATM, os.O_RDONLY) if os.path.exists(_STATM) else None
+
+    def read(self) -> Counters | None:
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        live = peak = peak if sys.platform == "darwin" else peak * 1024
+        if self._file is not None:
+            live = int(os.pread(self._file, 128, 0).split()[1]) * mmap.PAGESIZE
+        return Counters(UNSTAMPED, "cpu", live, max(live, peak), resident=True)
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None

@@ -71,6 +71,7 @@ class RecordingMode(TorchDispatchMode):
         self._give_up = give_up
         self._shield = BackwardShield()
         self._thread = _ThreadState()
+        self._threads_on: set[int] = set()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -94,11 +95,16 @@ class RecordingMode(TorchDispatchMode):
         """On this thread."""
         return self._thread.is_on
 
+    @property
+    def is_on_anywhere(self) -> bool:
+        return bool(self._threads_on)
+
     def _switch_on(self) -> None:
         """Goes to the bottom of the stack of modes, as the program may be inside one of its own."""
         modes = _get_current_dispatch_mode_stack()
         if not self._thread.is_on:
             self._thread.is_on = True
+            self._threads_on.add(threading.get_ident())
             self._replace_modes([self, *modes])
         elif self in modes and not _mode_keys_are_set():  # it has left an `inference_mode`
             _set_mode_keys(True)
@@ -111,6 +117,7 @@ class RecordingMode(TorchDispatchMode):
         if self not in modes or _current_node() is not None:
             return False
         self._thread.is_on = False
+        self._threads_on.discard(threading.get_ident())
         self._replace_modes([mode for mode in modes if mode is not self])
         return True
 

@@ -73,7 +73,16 @@ def source_of(file: str) -> Source:
 class Site:
     """One place in the program."""
 
-    __slots__ = ("in_optimizer", "lines", "module", "role", "round", "stack", "under_backward_call")
+    __slots__ = (
+        "in_optimizer",
+        "in_step_itself",
+        "lines",
+        "module",
+        "role",
+        "round",
+        "stack",
+        "under_backward_call",
+    )
 
     def __init__(
         self,
@@ -86,6 +95,7 @@ class Site:
         self.module = module
         self.lines = lines
         self.in_optimizer = in_optimizer
+        self.in_step_itself = False  # in the optimizer's own file, as a closure seldom is
         self.under_backward_call = under_backward_call
         self.role = role
         self.stack: int | None = None  # set once a tensor has been born here
@@ -172,8 +182,8 @@ class Sites:
         if self._known > MAX_SITES:
             self._forget()
         lines: list[tuple[str, str, int]] = []
-        in_optimizer = under_backward_call = False
-        role = None
+        in_optimizer = in_step_itself = under_backward_call = False
+        role, callee = None, ""
         while frame is not None and frame is not end:
             code = self._codes[id(frame.f_code)] = frame.f_code
             if source_of(code.co_filename):
@@ -184,12 +194,15 @@ class Sites:
                 under_backward_call = True
             elif code is _OPTIMIZER_STEP:
                 in_optimizer |= not under_backward_call
+                in_step_itself |= all(file == callee for _, file, _ in lines)
             elif not lines and not under_backward_call and (role is None or role.name is None):
                 role = roles.of_pytorch(code) or role
-            frame = frame.f_back
+            frame, callee = frame.f_back, code.co_filename
         under_backward_call |= outer.under_backward_call
         stack = _shortened([*lines, *outer.lines])
-        return Site(outer.module, stack, in_optimizer, under_backward_call, role)
+        found = Site(outer.module, stack, in_optimizer, under_backward_call, role)
+        found.in_step_itself = in_step_itself
+        return found
 
     def _forget(self) -> None:
         for _, inner in self._calls.values():

@@ -136,6 +136,10 @@ class Storages:
         tracked.name = name
         self._journal.add(TensorDeclare(UNSTAMPED, tracked.id, name, tracked.category))
 
+    def category_at(self, key: int) -> str | None:
+        tracked = self._live.get(key)
+        return None if tracked is None else tracked.category
+
     def born_after(self, last_id: int) -> list[Tracked]:
         return list(takewhile(lambda tracked: tracked.id > last_id, reversed(self._live.values())))
 

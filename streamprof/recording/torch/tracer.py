@@ -100,18 +100,19 @@ class Tracer:
         self.models = Models(self.storages)
         self.sites = Sites(journal, self._module_path, self._label_inputs)
         self.keepers = KeeperWatch(journal, self.storages, bar)
-        self.operators = 0
+        self.operators = self.passes = 0
         self.logs_operators = True
         self._pass = self.sites.current_pass
         self._phase = ""
         self._before_optimizer = 0  # the last id
         self._nodes = NodeSites(thread_id())
         self._optimizer_call: Call | None = None
-        self._logged_failure: str | None = None
+        self._last_failure: OutOfMemory | None = None
 
     def catch_up(self) -> None:
         """Comes before the first operator, and after each pause."""
         take_census(self.storages, self.models)
+        self.keepers.resume()
         if thread_id() == self._nodes.home:
             self._nodes.skip_unseen()
         self._optimizer_call = None
@@ -209,17 +210,24 @@ class Tracer:
         """Logs `error` if it is a failed allocation. Without `attempt`, no operator runs."""
         tensors = _tensors((*attempt.args, *attempt.kwargs.values())) if attempt else []
         event = out_of_memory(error, str(tensors[0].device) if tensors else "cpu")
-        if event is None or (not attempt and event.message == self._logged_failure):
+        if event is None or (not attempt and self.has_logged(event)):
             return
         if attempt and event.size and event.device.startswith("cuda"):
             event.size = tensor_behind(event.size, *attempt) or event.size
         self.log_failure(event, sys._getframe() if attempt else raising_frame(error))
 
+    def has_logged(self, event: OutOfMemory) -> bool:
+        """Whether it is the last failure again, on its way out. CUDA's own call has no text."""
+        last = self._last_failure
+        if last is None or last.message is not None:
+            return last is not None and last.message == event.message
+        return last.device == event.device
+
     def log_failure(self, event: OutOfMemory, innermost: FrameType | None) -> None:
         self.storages.release_dead()
-        if self._logged_failure is None:  # programs that search for a batch size fail often
+        if self._last_failure is None:  # programs that search for a batch size fail often
             self.models.label_all(self.unseen())
-        self._logged_failure = event.message or ""
+        self._last_failure = event
         call = self._locate(innermost)
         event.tid, event.stack = call.tid, self.sites.stack_of(call.site)
         self.report_counters()
@@ -275,7 +283,10 @@ class Tracer:
         if nodes.unmarked:
             nodes.mark(tid)
         tracked = nodes.is_new(tid)
-        in_optimizer = site.in_optimizer and not torch.is_grad_enabled()  # not in a closure
+        # A closure turns gradients on again. Optimizers that work on `data` never turn them off.
+        in_optimizer = site.in_optimizer and (
+            not torch.is_grad_enabled() or (site.in_step_itself and not tracked and node is None)
+        )
         role = site.role
         if node is None or in_optimizer:
             user = self._user_scopes.get(tid)
@@ -311,6 +322,7 @@ class Tracer:
             if self._pass is self.sites.current_pass:
                 return
             self._pass = self.sites.current_pass
+            self.passes += 1
             site = self._pass.site
         if site.round == self.keepers.round:
             self.keepers.end_round()

@@ -19,7 +19,7 @@ from streamprof.recording.torch.keepers.references import (
     is_a,
     shown_bytes,
 )
-from streamprof.recording.torch.keepers.search import Link, Path
+from streamprof.recording.torch.keepers.search import Link, Path, is_bounded
 from streamprof.recording.torch.keepers.storing import Store, Tripwire, tripwire_for
 from streamprof.recording.torch.storages import Tracked
 
@@ -41,10 +41,14 @@ class Holding:
     piles: list[Pile]
     kinds: Counter[str]  # the bytes to which each applies
     size: int
+    device: str
+    addition: int  # the bytes that it gains at a time
     view_bytes: int | None = None
     tripwire: Tripwire | None = None
     store: Store | None = None
-    is_cache: bool = False  # of keys and values, or a tensor that is regrown
+    is_cache: bool = False  # of keys and values
+    is_regrown: bool = False
+    is_bounded: bool = False
 
     @property
     def name(self) -> str:
@@ -54,23 +58,22 @@ class Holding:
         for pile in self.piles:
             pile.prune()
         tensors = [tracked for pile in self.piles for tracked in pile.tensors]
-        devices: Counter[str] = Counter()
-        for tracked in tensors:
-            devices[tracked.device] += tracked.size
         kinds, store = self.kinds.copy(), self.store
         if store is not None and store.in_hook:
             kinds["hook"] = self.size
         # A kind that applies to most of the bytes is surer than a rarer one.
         order = sorted(kinds, key=lambda k: (2 * kinds[k] < self.size, _KINDS.split().index(k)))
+        newest = [pile.cohorts[-1].tensors[0] for pile in self.piles if pile.cohorts]
+        newest.sort(key=lambda tracked: not tracked.site)
         return Keeper(
             self.name,
-            tuple(p.cohorts[-1].tensors[0].id for p in self.piles[:_MOST_IDS] if p.cohorts),
+            tuple(tracked.id for tracked in newest[:_MOST_IDS]),
             tuple(order),
             stored_at=store and store.at,
             stored_in=store and store.function,
             path=self.path,
-            device=max(devices, key=devices.__getitem__, default="cpu"),
-            bytes=sum(devices.values()),
+            device=self.device,
+            bytes=sum(tracked.size for tracked in tensors),
             count=len(tensors),
             view_bytes=self.view_bytes,
             stored_from=store and store.called_from,
@@ -94,7 +97,7 @@ def holdings(piles: Iterable[Pile], paths: dict[int, Path]) -> list[Holding]:
             found.append(holding)
     found = _merged(found, lambda holding: holding.route)
     found = _merged(found, lambda holding: folded(holding.route))
-    found = _merged(found, lambda h: h.route[:-1] if h.is_cache and h.route[1:] else id(h))
+    found = _merged(found, lambda h: ((h.is_cache or h.is_regrown) and h.route[:-1]) or id(h))
     return _merged(found, lambda holding: _container_of(holding) or id(holding), _MANY_SIBLINGS)
 
 
@@ -140,9 +143,13 @@ def _holding(pile: Pile, traced: list[tuple[Tracked, Path]]) -> Holding | None:
         [pile],
         Counter(dict.fromkeys(kinds, size)),
         size,
+        tracked.device,
+        tracked.size,
         view,
         tripwire_for(path, depth, pile.is_regrown),
-        is_cache=pile.is_regrown or tracked.category == "kv_cache",
+        is_cache=tracked.category == "kv_cache",
+        is_regrown=pile.is_regrown,
+        is_bounded=is_bounded(path.links[depth - 1].target),
     )
 
 
@@ -221,7 +228,7 @@ def _merged(
         first.routes = list(dict.fromkeys(route for each in group for route in each.routes))
         first.piles = [pile for holding in group for pile in holding.piles]
         first.kinds = sum((holding.kinds for holding in group), Counter())
-        first.size = size
+        first.size, first.addition = size, sum(holding.addition for holding in group)
         result.append(first)
     return sorted(result, key=lambda holding: -holding.size)
 

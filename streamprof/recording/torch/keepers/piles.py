@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from streamprof.recording.torch.storages import Tracked
 
-_STATE = ("parameter", "buffer", "optimizer")
+STATE = ("parameter", "buffer", "optimizer")
+_MOST_BY_SIZE = 8
+_UNKNOWN_GAP = 32  # rounds
 _AGAIN = 8  # a pile is looked at again once it is so many times as high
 
 
@@ -55,8 +57,8 @@ class Pile:
             cohort.tensors[:] = [t for t in cohort.tensors if t.size and t() is not None]
         self.cohorts = [cohort for cohort in self.cohorts if cohort.tensors]
 
-    def is_high(self) -> bool:
-        rounds, bar = len(self.cohorts), self.bar
+    def is_high(self, bar: Bar | None = None) -> bool:
+        rounds, bar = len(self.cohorts), bar or self.bar
         if rounds >= bar.rounds or (rounds and self.rises >= bar.rises):
             return True
         return rounds >= bar.steps and self.steps >= bar.steps
@@ -102,7 +104,7 @@ class Piles:
         """Takes what a round has left behind. Returns the piles that are now over their bar."""
         by_site: dict[Hashable, list[Tracked]] = {}
         for tracked in survivors:
-            if tracked.site and tracked.size and tracked.category not in _STATE:
+            if tracked.site and tracked.size and tracked.category not in STATE:
                 by_site.setdefault(tracked.site, []).append(tracked)
         if len(self._piles) > self._sweep_at:
             self._sweep()
@@ -115,8 +117,29 @@ class Piles:
                 high.append(pile)
         return high
 
+    def over(self, bar: Bar, since: int) -> list[Pile]:
+        """Of those that have gained something since that round."""
+        self._sweep()
+        piles = (pile for pile in self._piles.values() if pile.cohorts[-1].round >= since)
+        return [pile for pile in piles if pile.is_high(bar)]
+
     def _sweep(self) -> None:
         for pile in self._piles.values():
             pile.prune()
         self._piles = {site: pile for site, pile in self._piles.items() if pile.cohorts}
         self._sweep_at = 1024 + 2 * len(self._piles)
+
+
+def piles_by_size(tensors: list[Tracked]) -> list[Pile]:
+    """Of tensors that nobody saw made, those of one size most likely come from one site."""
+    alike: dict[tuple[str, int], list[Tracked]] = {}
+    for tracked in sorted(tensors, key=lambda tracked: tracked.id):
+        if tracked.size and not tracked.site and tracked.category in (None, "activation"):
+            alike.setdefault((tracked.device, tracked.size), []).append(tracked)
+    groups = [group for group in alike.values() if len(group) >= 3]
+    piles = []
+    for group in sorted(groups, key=lambda group: -len(group) * group[0].size)[:_MOST_BY_SIZE]:
+        piles.append(pile := Pile(Bar(0, 0, 0)))
+        pile.cohorts = [Cohort(at, at, [tracked]) for at, tracked in enumerate(group)]
+        pile.gap = _UNKNOWN_GAP
+    return piles

@@ -65,7 +65,7 @@ class Walk:
         for start in starts:
             if id(start) not in seen:
                 seen[id(start)] = start, None
-                (last_resort if _is_bounded(start) else queue).append(start)
+                (last_resort if is_bounded(start) else queue).append(start)
         while queue or last_resort:
             if thread_time() > self._deadline:
                 self.is_cut_short = True
@@ -84,7 +84,7 @@ class Walk:
                 if issubclass(kind, (dict, type, ModuleType)) and self.is_foreign(child):
                     continue
                 seen[id(child)] = child, holder
-                (last_resort if _is_bounded(child) else queue).append(child)
+                (last_resort if is_bounded(child) else queue).append(child)
 
     def is_foreign(self, thing: Any) -> bool:
         name = module_name(thing)
@@ -120,7 +120,7 @@ class Walk:
         return self._names[id(thing)]
 
 
-def _is_bounded(thing: Any) -> bool:
+def is_bounded(thing: Any) -> bool:
     """Such a queue may hold the same tensors, but it is not what makes them pile up."""
     return type(thing) is deque and thing.maxlen is not None
 

@@ -26,7 +26,7 @@ class KeeperWatch:
         self._storages = storages
         self._piles = bar and Piles(bar)
         self._last_id = 0
-        self._step = 0
+        self._step = self._resumed = 0
         self._high: dict[Pile, int] = {}  # each with the round in which to search
         self._began = perf_counter()
         self._spent = 0.0
@@ -34,6 +34,7 @@ class KeeperWatch:
         self._trace: StoreTrace | None = None
         self._trace_until = 0
         self.on_found: Callable[[list[Holding]], None] = lambda found: None
+        self.is_told: Callable[[str], bool] = lambda name: False  # with more than we know
 
     def end_round(self, ends_step: bool = False) -> None:
         storages = self._storages
@@ -50,15 +51,27 @@ class KeeperWatch:
         is_due = self._high and (ends_step or self.round >= next(iter(self._high.values())))
         if is_due and self._trace is None and self._has_time():
             piles, self._high = list(self._high), {}
-            self.search(piles)
+            for pile in piles:
+                pile.prune()
+            self.search([pile for pile in piles if pile.is_high()])
+
+    def resume(self) -> None:
+        """After a pause in the recording."""
+        self.end_round(ends_step=True)
+        self._resumed = self.round
+
+    def piles_over(self, bar: Bar) -> list[Pile]:
+        return self._piles.over(bar, self._resumed) if self._piles else []
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._trace is not None
 
     def search(self, piles: list[Pile]) -> None:
-        began = perf_counter()
-        for pile in piles:
-            pile.prune()
-        piles = [pile for pile in piles if pile.is_high()]
         if not piles:
             return
+        began = perf_counter()
+        self.finish()
         with undisturbed():
             wanted = {tracked.key for pile in piles for tracked in pile.witnesses()}
             self._found = holdings(piles, find_paths(wanted, SEARCH_SECONDS))
@@ -87,7 +100,7 @@ class KeeperWatch:
     def _write(self, found: list[Holding]) -> None:
         for holding in found:
             event = holding.event()
-            if event.ids:
+            if event.ids and not self.is_told(holding.name):
                 event.per = "step" if holding.piles[0].steps > 1 else "call"
                 self._journal.add(event)
 

@@ -1,0 +1,156 @@
+"""Decides when the light mode looks closer, within its budgets of time and of log."""
+
+from __future__ import annotations
+
+from collections import deque
+from time import perf_counter
+
+SHARE_OF_TIME = 0.01  # for samples, counts and searches; readings take up to half as much again
+FREE_SECONDS = 1.5
+BYTES_PER_TICK = 3500  # with a reading's own lines, under 4 KiB
+FREE_BYTES = 2**20
+ROUTINE_SECONDS = 30.0
+
+_FREE_READING_SECONDS = 0.3
+_SETTLING = 4  # readings; growth is a rise in the lowest of so many
+_LEAST_GROWTH = 2**18
+_LEAST_NEW_HIGH = 1.02
+_PATIENCE = 256  # readings, after which a raised threshold is halved again
+
+
+class Budget:
+    """A tick is a step, or a second of a program that makes none."""
+
+    def __init__(self) -> None:
+        self.ticks = 0
+        self.seconds = self.reading_seconds = 0.0
+        self.bytes = 0
+        self.sample_seconds = 0.0  # of the last sample
+        self.sample_bytes = 0
+        self._began = perf_counter()
+
+    @property
+    def _seconds_left(self) -> float:
+        return SHARE_OF_TIME * (perf_counter() - self._began) - self.seconds
+
+    @property
+    def _bytes_left(self) -> int:
+        return BYTES_PER_TICK * self.ticks - self.bytes
+
+    def allows_reading(self) -> bool:
+        earned = SHARE_OF_TIME / 2 * (perf_counter() - self._began)
+        return self.reading_seconds < _FREE_READING_SECONDS + earned
+
+    def allows_look(self, is_urgent: bool) -> bool:
+        return self._seconds_left > (-FREE_SECONDS if is_urgent else 0)
+
+    def allows_sample(self, reason: str, is_urgent: bool) -> bool:
+        """An urgent one may be borrowed. The routine only takes what is left over."""
+        if is_urgent:
+            return self.allows_look(True) and self._bytes_left >= -max(
+                FREE_BYTES, self.sample_bytes
+            )
+        spare = 2 if reason == "routine" else 1
+        free = FREE_SECONDS / 2 if reason == "high" else 0
+        return (
+            self._seconds_left + free >= spare * self.sample_seconds
+            and self._bytes_left >= spare * self.sample_bytes
+        )
+
+
+class Trend:
+    """Watches the counters for growth and for new highs, since it was last told to `settle`."""
+
+    def __init__(self) -> None:
+        self._levels: deque[int] = deque(maxlen=_SETTLING)
+        self._floor: int | None = None
+        self._high: int | None = None
+        self._peak = 0
+        self._threshold = _LEAST_GROWTH
+        self._calm = 0
+
+    def add(self, level: int, peak: int) -> None:
+        self._levels.append(level)
+        self._peak = max(self._peak, peak)
+        self._calm += 1
+        if self._calm % _PATIENCE == 0:
+            self._threshold = max(self._threshold // 2, _LEAST_GROWTH)
+        if len(self._levels) == _SETTLING:
+            floor = min(self._levels)
+            self._floor = floor if self._floor is None else min(self._floor, floor)
+            self._high = self._peak if self._high is None else self._high
+
+    @property
+    def has_grown(self) -> bool:
+        is_settled = self._floor is not None and len(self._levels) == _SETTLING
+        return is_settled and min(self._levels) > (self._floor or 0) + self._threshold
+
+    @property
+    def has_new_high(self) -> bool:
+        return self._high is not None and self._peak > self._high * _LEAST_NEW_HIGH
+
+    def settle(self, was_alarm: bool) -> None:
+        """Our own look moves the counters. Each alarm asks for twice the growth of the next."""
+        self._levels.clear()
+        self._floor = None
+        if was_alarm:
+            self._threshold, self._calm = 2 * self._threshold, 0
+        else:
+            self._high = None
+
+
+class Schedule:
+    """Counters may grow for other reasons, so the tensors are counted before a sample is spent."""
+
+    def __init__(self) -> None:
+        self.budget = Budget()
+        self.trend = Trend()
+        self.asked: str | None = None  # for a sample, whatever it costs
+        self.knows_a_leak = False  # then more growth is no news
+        self._counted: int | None = None  # the most bytes in tensors so far
+        self._rises = 0
+        self._recount_at: int | None = 2 * _SETTLING
+        self._last_count = self._last_sample = perf_counter()
+
+    def wants_count(self) -> bool:
+        is_recount = self._recount_at is not None and self.budget.ticks >= self._recount_at
+        if is_recount or self.trend.has_grown:
+            return self.budget.allows_look(not self.knows_a_leak)
+        return perf_counter() - self._last_count > ROUTINE_SECONDS / 3 and self.budget.allows_look(
+            False
+        )
+
+    def counted(self, size: int) -> None:
+        has_risen = self._counted is not None and size > self._counted
+        # A little less may be chance. Far less, and growth starts from there.
+        if self._counted is None or has_risen or 10 * size < 9 * self._counted:
+            self._counted, self._rises = size, self._rises + 1 if has_risen else 0
+        self._recount_at = self.budget.ticks + _SETTLING if has_risen and self._rises < 2 else None
+        self._last_count = perf_counter()
+        if self.trend.has_grown:
+            self.trend.settle(was_alarm=True)
+
+    def reason_to_sample(self) -> str | None:
+        if self.asked:
+            return self.asked
+        if self._rises >= 2:
+            reason = "growth"
+        elif self.trend.has_new_high:
+            reason = "high"
+        elif perf_counter() - self._last_sample > ROUTINE_SECONDS:
+            reason = "routine"
+        else:
+            return None
+        is_urgent = reason == "growth" and not self.knows_a_leak
+        return reason if self.budget.allows_sample(reason, is_urgent) else None
+
+    def sampled(self, reason: str, seconds: float, size: int) -> None:
+        budget = self.budget
+        budget.sample_seconds, budget.sample_bytes = seconds, size
+        if reason != "signal":  # the user's own choice must not hold up the search for a leak
+            budget.seconds += seconds
+            budget.bytes += size
+        if reason == "growth":
+            self._rises = 0
+        self._last_sample = perf_counter()
+        self.trend.settle(was_alarm=False)

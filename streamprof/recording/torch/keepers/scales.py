@@ -1,0 +1,203 @@
+"""Measures a leak's rate from few samples, by weighing its keeper at ever longer intervals."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from time import perf_counter, thread_time
+from typing import Any, NamedTuple
+
+from streamprof.events import Keeper
+from streamprof.recording.torch.keepers import references
+from streamprof.recording.torch.keepers.naming import Holding, Route
+from streamprof.recording.torch.keepers.piles import STATE
+from streamprof.recording.torch.keepers.search import Walk, module_name, undisturbed
+from streamprof.recording.torch.keepers.variables import Root, roots, user_modules
+from streamprof.recording.torch.models import instances
+from streamprof.recording.torch.storages import Storages
+
+_FIRST_WAIT, _LONGEST_WAIT = 4, 2048  # ticks
+_MOST_SCALES = 16
+_SECONDS = 0.5
+
+
+class Moment(NamedTuple):
+    step: int
+    seconds: float
+
+
+class _Scale:
+    def __init__(self, holding: Holding, tick: int) -> None:
+        self.holding = holding
+        self.weights: deque[tuple[Moment, int]] = deque(maxlen=6)
+        self.due = tick
+        self.wait = _FIRST_WAIT
+        self.told: Keeper | None = None
+
+    def has_stopped(self) -> bool:
+        """It has shrunk, it is full, or what it held is gone."""
+        weights = [weight for _, weight in self.weights]
+        if len(weights) >= 2 and weights[-1] < weights[-2]:
+            return True
+        if self.told is not None and weights[-1] == weights[-2] and self.is_overdue():
+            return True
+        is_static = self.wait >= _LONGEST_WAIT and weights[0] == weights[-1]
+        piles = self.holding.piles
+        is_gone = not any(tracked() for pile in piles for tracked in pile.tensors)
+        return is_static or (is_gone and not self.holding.is_regrown)
+
+    def is_overdue(self) -> bool:
+        """Whether it has stood still for longer than it took to grow by two of its tensors."""
+        told, (now, weight) = self.told, self.weights[-1]
+        if told is None or not told.bytes_per_step:
+            return False
+        since = next(moment for moment, each in self.weights if each == weight)
+        waited = now.step - since.step if told.per == "step" else now.seconds - since.seconds
+        return waited * told.bytes_per_step > 2 * self.holding.addition
+
+    def retraction(self) -> Keeper:
+        return Keeper(self.holding.name, (), bytes_per_step=0, device=self.holding.device)
+
+    def tell(self) -> Keeper | None:
+        if (growth := self._growth()) is None:
+            return None
+        event = self.told = self.holding.event()
+        event.bytes_per_step, event.per = growth
+        event.bytes, event.count = self.weights[-1][1], None
+        return event
+
+    def _growth(self) -> tuple[int, str] | None:
+        """Its rate, if the latest intervals agree on one. A tensor's size varies more by chance."""
+        count = 4 if self.holding.is_regrown else 3
+        recent = list(self.weights)[-count:]
+        if len(recent) < count:
+            return None
+        has_steps = all(a.step < b.step for (a, _), (b, _) in pairwise(recent))
+        points = [(moment.step if has_steps else moment.seconds, size) for moment, size in recent]
+        rates = [(new - old) / (end - start) for (start, old), (end, new) in pairwise(points)]
+        if min(rates) <= 0 or max(rates) > 2 * min(rates):
+            return None
+        (start, old), (end, new) = points[0], points[-1]
+        return max(round((new - old) / (end - start)), 1), "step" if has_steps else "second"
+
+
+class Scales:
+    def __init__(self, storages: Storages) -> None:
+        self._storages = storages
+        self._scales: dict[str, _Scale] = {}
+
+    def add(self, found: list[Holding], tick: int) -> None:
+        for holding in found:
+            known = self._scales.get(holding.name)
+            if known is not None:
+                holding.store = holding.store or known.holding.store
+                has_site = any(tracked.site for pile in holding.piles for tracked in pile.tensors)
+                if has_site and holding.routes == known.holding.routes:
+                    known.holding = holding
+            elif not holding.is_bounded:
+                self._scales[holding.name] = _Scale(holding, tick)
+        silent = (name for name, scale in list(self._scales.items()) if scale.told is None)
+        while len(self._scales) > _MOST_SCALES:
+            del self._scales[next(silent, None) or next(reversed(self._scales))]
+
+    @property
+    def knows_a_leak(self) -> bool:
+        return any(scale.told for scale in self._scales.values())
+
+    def is_growing(self, name: str) -> bool:
+        return name in self._scales and self._scales[name].told is not None
+
+    def is_due(self, tick: int) -> bool:
+        return any(scale.due <= tick for scale in self._scales.values())
+
+    def weigh(self, tick: int, step: int) -> Iterator[Keeper]:
+        for name, scale in list(self._scales.items()):
+            if scale.due > tick:
+                continue
+            with undisturbed():
+                weight = self._weight(scale.holding)
+            scale.due, scale.wait = tick + scale.wait, min(2 * scale.wait, _LONGEST_WAIT)
+            if weight is None:  # too large to weigh in time; what was said of it stands
+                del self._scales[name]
+                continue
+            scale.weights.append((Moment(step, perf_counter()), weight))
+            if scale.has_stopped():
+                del self._scales[name]
+                if scale.told is not None:
+                    yield scale.retraction()
+            elif event := scale.tell():
+                yield event
+            elif scale.told is not None:  # it may have stopped, so look again soon
+                scale.due = tick + max(scale.wait // 8, _FIRST_WAIT)
+
+    def last_word(self, step: int) -> Iterator[Keeper]:
+        """At the program's end. A keeper that it has just cleared away was still a leak."""
+        for scale in self._scales.values():
+            if scale.weights and scale.weights[-1][0].step < step:
+                with undisturbed():
+                    weight = self._weight(scale.holding)
+                scale.weights.append((Moment(step, perf_counter()), weight or 0))
+                if scale.told is not None and weight == scale.weights[-2][1] and scale.is_overdue():
+                    yield scale.retraction()
+                elif event := scale.tell():
+                    yield event
+
+    def _weight(self, holding: Holding) -> int | None:
+        deadline, modules = thread_time() + _SECONDS, user_modules()
+        known, obscure = roots(modules, None)
+        total = 0
+        for route in holding.routes:
+            weights = [0]
+            for chain in _followed(route, known + obscure, "cycle" in holding.kinds):
+                walk = _Inside(modules, deadline)
+                weights.append(self._below(chain, walk))
+                if walk.is_cut_short:
+                    return None
+            total += max(weights)  # several variables may have its name
+        return total
+
+    def _below(self, chain: list[Any], walk: Walk) -> int:
+        *holders, keeper = chain
+        walk.seen.update({id(holder): (holder, None) for holder in holders})
+        sizes = {storage._cdata: storage.nbytes() for _, storage in walk.memory_below([keeper])}
+        roles = self._storages.category_at
+        size = sum(size for key, size in sizes.items() if roles(key) not in STATE)
+        # Only the ends of a long container are looked at.
+        entries = references.length(keeper) or 0
+        return size * entries // (2 * references.ENDS) if entries > 2 * references.ENDS else size
+
+
+class _Inside(Walk):
+    """From a traceback or a bound method, references lead back to all of the program."""
+
+    def is_foreign(self, thing: Any) -> bool:
+        return module_name(thing) is not None
+
+
+def _followed(route: Route, variables: list[Root], is_cycle: bool) -> Iterator[list[Any]]:
+    """The objects along the route, for each start that has its name."""
+    name = str(route[0].key)
+    if is_cycle:
+        yield [instances(*_classes(name))]
+        return
+    starts = [root.value for root in variables if root.name == name] or _outside(name)
+    for start in starts:
+        chain = [start]
+        for edge in route[1:]:
+            chain += islice((child for by, child in references.named(chain[-1]) if by == edge), 1)
+        if len(chain) == len(route):
+            yield chain
+
+
+def _outside(name: str) -> list[Any]:
+    """A global or a class of a library's."""
+    module, _, variable = name.rpartition(".")
+    if module in sys.modules:
+        return [references.namespace_of(sys.modules[module]).get(variable)]
+    return _classes(name)
+
+
+def _classes(name: str) -> list[Any]:
+    return [kind for kind in instances(type) if references.class_name(kind) == name]

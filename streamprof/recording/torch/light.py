@@ -1,0 +1,280 @@
+"""The light mode: counters at every step, and two steps in full now and then."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from time import perf_counter, thread_time
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from streamprof.events import Counters, OutOfMemory, Sample, Step
+from streamprof.recording.log.journal import UNSTAMPED, Journal
+from streamprof.recording.sampling import Schedule
+from streamprof.recording.torch.census import name_by_variables, tensor_bytes
+from streamprof.recording.torch.devices import ProcessMemory, listen_for_failures, out_of_memory
+from streamprof.recording.torch.keepers.piles import Bar, piles_by_size
+from streamprof.recording.torch.keepers.scales import Scales
+from streamprof.recording.torch.nudges import Nudges
+from streamprof.recording.torch.recorder import Recorder
+from streamprof.recording.torch.tracer import Tracer, raising_frame
+from streamprof.recording.torch.uncompiled import never_compiled
+
+SAMPLE_STEPS = 2  # what one leaves behind may be a cache; what both do is a pile
+STALL_SECONDS = 2.0  # without a step, after which time is the clock
+TICK_SECONDS = 1.0
+
+_OPERATOR_SECONDS = 40e-6  # what following one costs
+_MOST_OPERATORS = 100_000  # of a sample
+_MOST_WITHOUT_STEPS = 10_000
+_MOST_PASSES = 32  # calls of a model, without steps
+_WAIT_FOR_SURVIVORS = 2  # ticks, until the loop's own variables have let go
+_SURVIVORS = Bar(steps=2, rounds=4, rises=sys.maxsize)
+_LISTED_FAILURES = 3  # after those, as the budget allows
+
+
+class _Running(NamedTuple):
+    """A sample, and the counts at its start."""
+
+    reason: str
+    steps: int
+    operators: int
+    passes: int
+    bytes: int
+    census_seconds: float
+
+
+class LightRecorder(Recorder):
+    """Between samples the mode is off. Their tensors are still watched, through weak references."""
+
+    bar = Bar(steps=sys.maxsize, rounds=8, rises=5)
+
+    def __init__(self, journal: Journal, window: range, on_open: Callable[[], None]) -> None:
+        super().__init__(journal, window, on_open)
+        self._schedule = Schedule()
+        self._budget = self._schedule.budget
+        self._nudges = Nudges(self._look, self._asked, self._mode.follow)
+        self._sample: _Running | None = None
+        self._scales: Scales | None = None
+        self._survivors_at: int | None = None  # the tick at which to look at the last sample's
+        self._last_reason = ""
+        self._number = 0
+        self._steps_ended = 0
+        self._last_step = self._last_tick = perf_counter()
+        self._longest_step = 0.0
+        self._has_read = False
+        self._process = ProcessMemory()
+        self._undo.callback(self._process.close)
+        self._failures = 0
+        self._listens = False
+        self._owes_steps = False  # the early sample was used up before the first
+
+    def start(self) -> None:
+        super().start()
+        self._undo.enter_context(self._nudges)
+
+    # On the program's threads
+
+    def _follow_window(self) -> None:
+        if self._finished.is_set() or self._journal.file.failed or not self.opened:
+            super()._follow_window()
+            return
+        if self.steps.number != self._number:
+            self._number = self.steps.number
+            self._step_ended()
+        if self._mode.tracer or self._mode.is_on:
+            self._mode.follow()
+
+    def _step_ended(self) -> None:
+        began = perf_counter()
+        if self._steps_ended:  # the first takes in the program's start
+            self._longest_step = max(0.99 * self._longest_step, began - self._last_step)
+        self._last_step = self._last_tick = began
+        self._steps_ended += 1
+        if self._owes_steps:
+            self._owes_steps, self._schedule.asked = False, "early"
+        self._budget.ticks += 1
+        self._has_read = self._sample is not None or self._budget.allows_reading()
+        if self._has_read:
+            spent = thread_time()
+            is_due = self._observe(self._tick)
+            self._budget.reading_seconds += 1.5 * (thread_time() - spent)  # with the step's line
+            if is_due:
+                self._observe(self._act)
+
+    def _begin_step(self) -> None:
+        if self._mode.tracer:
+            super()._begin_step()
+            return
+        self.steps.begun = True
+        if self._has_read:
+            self._observe(lambda _: self._journal.add(Step(UNSTAMPED, self.steps.number)))
+
+    @never_compiled
+    def _takes_up_work(self) -> None:
+        if self._is_stalled():
+            self._nudges.on_any_thread()
+        super()._takes_up_work()
+
+    def _look(self) -> None:
+        if self._is_stalled():
+            self._observe(self._act)
+
+    def _asked(self) -> None:
+        self._schedule.asked = "signal"
+
+    def _failed(self, error: BaseException | None) -> None:
+        if error is None or self._mode.tracer:
+            super()._failed(error)
+        elif event := out_of_memory(error, "cpu"):
+            self._observe(lambda tracer: self._explain(tracer, event, raising_frame(error)))
+
+    @never_compiled
+    def _cuda_failed(self, index: int, size: int, free: int) -> None:
+        """The allocator's own call comes even where the program catches the exception."""
+        if not self._mode.tracer:
+            event = OutOfMemory(UNSTAMPED, f"cuda:{index}", size, free)
+            self._observe(lambda tracer: self._explain(tracer, event, sys._getframe()))
+
+    # Under the journal's lock
+
+    def _follow_operators(self, tracer: Tracer, reason: str = "early") -> None:
+        began, size = thread_time(), self._journal.bytes
+        if self._scales is None:
+            scales = self._scales = Scales(tracer.storages)
+            tracer.keepers.on_found = lambda found: scales.add(found, self._budget.ticks)
+            tracer.keepers.is_told = scales.is_growing
+            tracer.logs_operators = False
+        self._journal.add(Sample(True, reason))
+        super()._follow_operators(tracer)
+        seconds = thread_time() - began
+        self._sample = _Running(
+            reason, self._steps_ended, tracer.operators, tracer.passes, size, seconds
+        )
+        self._schedule.asked = None
+
+    def _end_sample(self, tracer: Tracer) -> None:
+        sample, self._sample = self._sample, None
+        if sample is None:
+            return
+        tracer.pause()
+        self._stop_following()
+        self._journal.add(Sample(False))
+        self._journal.flush()
+        seconds = sample.census_seconds + (tracer.operators - sample.operators) * _OPERATOR_SECONDS
+        self._schedule.sampled(sample.reason, seconds, self._journal.bytes - sample.bytes)
+        self._survivors_at = self._budget.ticks + _WAIT_FOR_SURVIVORS
+        self._last_reason = sample.reason
+
+    def _tick(self, tracer: Tracer) -> bool:
+        """Reads the counters, and says whether there is more to do."""
+        if self._budget.ticks % 64 == 1 or not self._listens:
+            self._find_gpus(tracer)
+        readings = [*tracer.gpus.readings()]
+        counters = [event for event in readings if isinstance(event, Counters)]
+        if not counters and (process := self._process.read()):
+            readings.append(process)
+            counters.append(process)
+        for event in readings:
+            self._journal.add(event)
+        if self._sample is not None:
+            return self._steps_ended - self._sample.steps >= SAMPLE_STEPS
+        self._schedule.trend.add(sum(c.live for c in counters), sum(c.peak or 0 for c in counters))
+        if tracer.keepers.is_tracing:
+            tracer.keepers.end_round()
+        return (
+            self._survivors_at is not None
+            or (self._scales is not None and self._scales.is_due(self._budget.ticks))
+            or self._schedule.wants_count()
+            or self._schedule.reason_to_sample() is not None
+        )
+
+    def _find_gpus(self, tracer: Tracer) -> None:
+        if torch.cuda.is_initialized():
+            for event in tracer.gpus.search():
+                self._journal.add(event)
+            if not self._listens:
+                self._listens = True
+                self._undo.callback(listen_for_failures(self._cuda_failed))
+
+    def _act(self, tracer: Tracer) -> None:
+        began, ticks, keepers = thread_time(), self._budget.ticks, tracer.keepers
+        if (sample := self._sample) is not None:
+            if self._steps_ended - sample.steps < SAMPLE_STEPS:
+                return
+            keepers.end_round()
+            self._end_sample(tracer)
+            if sample.reason == "growth":  # the next step will replace a tensor that is regrown
+                keepers.search(keepers.piles_over(Bar(sys.maxsize, sys.maxsize, rises=1)))
+        elif self._survivors_at is not None:
+            if ticks >= self._survivors_at:
+                self._survivors_at = None
+                piles = keepers.piles_over(_SURVIVORS)
+                if self._last_reason == "growth":  # a leak may have skipped the sample's steps
+                    piles += piles_by_size(tracer.storages.born_after(0))
+                keepers.search(piles)
+        elif self._scales is not None and self._scales.is_due(ticks):
+            for event in self._scales.weigh(ticks, self._steps_ended):
+                self._journal.add(event)
+            self._schedule.knows_a_leak = self._scales.knows_a_leak
+        elif self._schedule.wants_count():
+            self._schedule.counted(tensor_bytes())
+        elif reason := self._schedule.reason_to_sample():
+            self._follow_operators(tracer, reason)
+            return
+        self._budget.seconds += thread_time() - began
+
+    def _explain(self, tracer: Tracer, event: OutOfMemory, innermost: FrameType | None) -> None:
+        if event.message and tracer.has_logged(event):
+            return
+        began = thread_time()
+        self._failures += 1
+        if not self.steps.begun and self._steps_ended:
+            self.steps.begun = True
+            self._journal.add(Step(UNSTAMPED, self.steps.number))
+        is_listed = self._failures <= _LISTED_FAILURES or self._budget.allows_look(True)
+        if is_listed:
+            self._journal.add(Sample(True, "failure"))
+            tracer.catch_up()
+            self._journal.flush()
+            name_by_variables(tracer.storages, innermost)
+        tracer.log_failure(event, innermost)
+        tracer.pause()
+        self._journal.close_scopes()
+        if is_listed:
+            self._journal.add(Sample(False))
+        self._budget.seconds += thread_time() - began
+
+    def _wind_up(self, tracer: Tracer) -> None:
+        self._end_sample(tracer)
+        tracer.keepers.finish()
+        if self._scales is not None:
+            for event in self._scales.last_word(self._steps_ended):
+                self._journal.add(event)
+        super()._wind_up(tracer)
+
+    # On our own thread
+
+    def _is_stalled(self) -> bool:
+        return perf_counter() - self._last_step > max(STALL_SECONDS, 5 * self._longest_step)
+
+    def _when_idle(self, tracer: Tracer) -> None:
+        is_stalled = self._is_stalled()
+        if not self._listens:
+            self._find_gpus(tracer)
+        if (sample := self._sample) is not None:
+            is_in_a_step = self.steps.begun and not (is_stalled and self._steps_ended)
+            operators, passes = tracer.operators - sample.operators, tracer.passes - sample.passes
+            is_enough = operators > _MOST_WITHOUT_STEPS or passes > _MOST_PASSES
+            if operators > _MOST_OPERATORS or (is_enough and not is_in_a_step):
+                self._end_sample(tracer)
+                self._owes_steps |= sample.reason == "early" and not self._steps_ended
+        if is_stalled and perf_counter() - self._last_tick >= TICK_SECONDS:
+            self._last_tick = perf_counter()
+            self._budget.ticks += 1
+            if self._tick(tracer):
+                self._nudges.request_look()
+        if self._mode.is_on_anywhere and not self._mode.tracer:
+            self._nudges.request_switch()
