@@ -12,6 +12,11 @@ class Card(NamedTuple):
     capability: tuple[int, int]
     processors: int
 
+    @property
+    def threads_per_processor(self) -> int:
+        major, minor = self.capability
+        return 1024 if (major, minor) == (7, 5) else 1536 if minor or major == 12 else 2048
+
 
 # Where a card comes in several sizes, the bare name is the first.
 CARDS = {
@@ -34,7 +39,7 @@ CARDS = {
     "RTX4090": Card("NVIDIA GeForce RTX 4090", 24_080 * MIB, (8, 9), 128),
     "RTX5090": Card("NVIDIA GeForce RTX 5090", 32_109 * MIB, (12, 0), 170),
 }
-DEFAULT_CARD = CARDS["H100-80GB"]
+DEFAULT_CARD = CARDS["A100-80GB"]
 
 
 def find_card(text: str) -> Card:

@@ -14,6 +14,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # Targets that this version of a library lacks. A test holds it empty for the pinned versions.
 missing: list[str] = []
+_waiting: dict[str, list[Callable[[ModuleType], object]]] = {}  # by module
 
 
 def replace(owner: Any, **values: Any) -> None:
@@ -54,9 +55,11 @@ nothing = returning(None)
 
 def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
     def call_back() -> None:
-        callback(sys.modules[name])
+        for waiting in _waiting.pop(name):
+            waiting(sys.modules[name])
 
+    _waiting.setdefault(name, []).append(callback)
     if name in sys.modules:
         call_back()
-    else:
+    elif len(_waiting[name]) == 1:
         sys.meta_path.insert(0, AfterImport(name, call_back))

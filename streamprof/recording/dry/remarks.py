@@ -37,8 +37,8 @@ def place(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
     return " via ".join(found) or "an unknown line"
 
 
-def guess(what: str, changes_size: bool = False) -> None:
-    line = place()
+def guess(what: str, changes_size: bool = False, line: str | None = None) -> None:
+    line = line or place()
     if (line, what) not in _guesses:
         _guesses[line, what] = Guess(line, what, changes_size)
         outcome.guesses.append(_guesses[line, what])

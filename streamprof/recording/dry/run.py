@@ -13,14 +13,14 @@ import torch
 import torch._dynamo  # it lists PyTorch's functions as it loads, so it must see the true ones
 
 from streamprof.events import Note
-from streamprof.recording.dry import eager, remarks
+from streamprof.recording.dry import eager, generation, remarks
 from streamprof.recording.dry.changes import Changes
 from streamprof.recording.dry.cuda import autocast, composites, interface, placement, ranks, streams
 from streamprof.recording.dry.cuda.kernels import Kernels
 from streamprof.recording.dry.guards import files, loads, saves
 from streamprof.recording.dry.hollow import reading
 from streamprof.recording.dry.hollow.gpu import gpu
-from streamprof.recording.dry.hollow.mode import HollowMode
+from streamprof.recording.dry.hollow.mode import HollowMode, SubclassesFirst
 from streamprof.recording.dry.progress import Progress
 from streamprof.recording.dry.trial import LOG_NOTE, Outcome, Setup, Trial
 from streamprof.recording.launch import execute, without_our_frames
@@ -40,6 +40,7 @@ class DryRun:
         self._changes = Changes(self._progress)
         reading.install()
         eager.install(self._switch_on)
+        generation.install()
         self._progress.install()
         for guard in (files, saves, loads):
             guard.install()
@@ -67,6 +68,8 @@ class DryRun:
         self._changes.make(trial.changes)
         files.begin()
         self._switch_on()
+        if self._setup.ranks > 1 and trial.log is not None:
+            SubclassesFirst().__enter__()
         try:
             execute(self._setup.target, self._setup.is_module, trial.arguments)
         except SystemExit as ending:

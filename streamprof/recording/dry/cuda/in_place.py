@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from streamprof.recording.dry.hollow.calls import Call
-from streamprof.recording.dry.hollow.storage import cell_of, forget_values
+from streamprof.recording.dry.hollow.storage import Layout, cell_of, forget_values
 
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _ZEROS = {"zeros", "new_zeros", "zeros_like"}
@@ -26,6 +25,7 @@ _OWNERS_OF_A_STORAGE = 2  # its one tensor, and the Python object that holds its
 class InPlace:
     def __init__(self) -> None:
         self._zeros: object = None  # the id of the cell that the last operator filled with zeros
+        self._fewest_holders = sys.maxsize
 
     def run(self, call: Call, run: Callable[[Call], Any], node: Any) -> Any:
         name, number = call.operator.name, node._sequence_nr()
@@ -33,7 +33,11 @@ class InPlace:
         if not torch.is_grad_enabled() and call.tensors:
             first = call.tensors[0]
             scatters = name in _SCATTERS and id(cell_of(first)) == zeros
-            if (scatters or (name == "add" and _accumulates(call, number))) and _is_the_engine():
+            if (
+                (scatters or name == "add")
+                and _is_the_engine()
+                and (scatters or self._accumulates(call, number))
+            ):
                 forget_values(first)
                 return first
         result = run(call)
@@ -43,25 +47,26 @@ class InPlace:
                 self._zeros = id(cell) if name in _ZEROS else None
         return result
 
+    def _accumulates(self, call: Call, node: int) -> bool:
+        """Whether it adds to a gradient that an earlier node left, and that nothing else holds."""
+        if len(call.tensors) != 2:
+            return False
+        old, new = call.tensors
+        # Each mode holds the arguments too, so a lone tensor is one with the fewest holders yet.
+        self._fewest_holders = min(self._fewest_holders, old._use_count(), new._use_count())
+        cell = cell_of(old)
+        return (
+            cell is not None
+            and cell.node not in (None, node)
+            and (old.shape, old.dtype) == (new.shape, new.dtype)
+            and old._use_count() == self._fewest_holders
+            and torch._C._storage_Use_Count(old.untyped_storage()._cdata) <= _OWNERS_OF_A_STORAGE
+            and _is_dense(old)
+        )
 
-def _accumulates(call: Call, node: int) -> bool:
-    """Whether it adds to a gradient that an earlier node left, and that nothing else holds."""
-    if len(call.tensors) != 2:
-        return False
-    old, new = call.tensors
-    cell = cell_of(old)
-    return (
-        cell is not None
-        and cell.node not in (None, node)
-        and (old.shape, old.dtype) == (new.shape, new.dtype)
-        and is_non_overlapping_and_dense_or_false(old)
-        and torch._C._storage_Use_Count(old.untyped_storage()._cdata) <= _OWNERS_OF_A_STORAGE
-        and old._use_count() <= _holders_of_a_lone_gradient()
-    )
 
-
-def _holders_of_a_lone_gradient() -> int:
-    return 3
+def _is_dense(tensor: Tensor) -> bool:
+    return 0 not in tensor.stride() and Layout.of(tensor).nbytes == tensor.nbytes
 
 
 def _is_the_engine() -> bool:

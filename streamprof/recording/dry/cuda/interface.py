@@ -41,7 +41,7 @@ def _pretend_a_card(device_count: int) -> None:
         major=major,
         minor=minor,
         multi_processor_count=card.processors,
-        max_threads_per_multi_processor=2048,
+        max_threads_per_multi_processor=card.threads_per_processor,
         warp_size=32,
         is_integrated=0,
         gcnArchName=card.name,

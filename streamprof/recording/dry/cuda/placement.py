@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import device as Device
 from torch.nn import DataParallel
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 
 from streamprof.recording.dry import remarks
@@ -16,6 +18,7 @@ from streamprof.recording.dry.patching import around, replace
 
 Original = Callable[..., Any]
 
+_FROM_DATA = ("tensor", "as_tensor", "asarray")
 _TYPED_TENSORS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool")
 
 
@@ -23,7 +26,7 @@ def inward(device: Any) -> Any:
     """The device that C++ must be given. Anything that is no device stays as it is."""
     if type(device) is int:
         device = torch.device("cuda", device)
-    if not isinstance(device, str | torch.device) or device == PRETEND:
+    if not isinstance(device, str | Device) or device == PRETEND:
         return device
     device = torch.device(device)
     if device.type != "cuda":
@@ -52,9 +55,11 @@ def install() -> None:
     around(Tensor, "type")(_type)
     around(Tensor, "new_tensor")(_new_tensor)
     around(Tensor, "new")(_new)
-    around(torch, "tensor", "as_tensor", "asarray")(_from_data)
     for name in _TYPED_TENSORS:
         replace(torch.cuda, **{f"{name}Tensor": _typed_tensor(name)})
+
+    _accept_numbers()
+    around(torch, *_FROM_DATA)(_from_data)
 
     wrapper_subclass = Tensor._make_wrapper_subclass
 
@@ -74,6 +79,37 @@ def install() -> None:
         remarks.note("DataParallel ran on one GPU.")
         inputs, kwargs = tree_map_only(Tensor, _cuda, (inputs, kwargs or {}))
         return (inputs,), (kwargs,)
+
+
+class _AnyDevice(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Device:
+        return Device("cuda", *args) if args and type(args[0]) is int else Device(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return type(value) is Device
+
+
+def _accept_numbers() -> None:
+    """A bare number names a GPU, which a build without any refuses."""
+    factories = {function.__name__ for function in _device_constructors()} - set(_FROM_DATA)
+    likes = [name for name in vars(torch) if name.endswith("_like")]
+
+    def with_a_device(original: Original, *args: Any, **kwargs: Any) -> Any:
+        if type(kwargs.get("device")) is int:
+            kwargs["device"] = inward(kwargs["device"])
+        return original(*args, **kwargs)
+
+    around(torch, *(factories & vars(torch).keys()), *likes, "normal")(with_a_device)
+    around(Tensor, "new_empty", "new_zeros", "new_ones", "new_full")(with_a_device)
+
+    @around(torch._C._nn, "_parse_to")
+    def parse_to(original: Original, *args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is int:
+            args = (inward(args[0]), *args[1:])
+        device, *rest = with_a_device(original, *args, **kwargs)
+        return outward(device), *rest
+
+    replace(torch, device=_AnyDevice("device", (), {"__module__": "torch"}))
 
 
 def _to(original: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +146,7 @@ def _from_data(original: Original, data: Any = None, *args: Any, **kwargs: Any) 
     kwargs.pop("pin_memory", None)
     is_tensor = isinstance(data, Tensor)
     if device is None:
-        device = data.device if is_tensor else torch.get_default_device()
+        device = data.device if is_tensor else torch.utils._device.CURRENT_DEVICE or HOST
     requires_grad = kwargs.pop("requires_grad", None)
     if is_tensor:
         copies = original.__name__ == "tensor"

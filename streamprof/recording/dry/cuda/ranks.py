@@ -11,7 +11,7 @@ import torch.distributed as distributed
 import torch.multiprocessing
 
 from streamprof.recording.dry import remarks
-from streamprof.recording.dry.patching import around, replace, returning
+from streamprof.recording.dry.patching import around, nothing, replace, returning
 
 Original = Callable[..., Any]
 
@@ -46,4 +46,4 @@ def install(ranks: int) -> None:
     for module in (distributed, distributed.distributed_c10d, distributed.device_mesh):
         around(module, "init_process_group")(init)
         around(module, "new_group")(new_group)
-    replace(distributed, is_nccl_available=returning(True))
+    replace(distributed, is_nccl_available=returning(True), _verify_params_across_processes=nothing)

@@ -5,6 +5,7 @@ Each rule names its file in `aten/src/ATen/native`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from streamprof.predict.allocator.model import round_up
 from streamprof.recording.dry import remarks
 from streamprof.recording.dry.hollow.calls import Call
+from streamprof.recording.dry.hollow.gpu import gpu
 from streamprof.recording.dry.hollow.layouts import convolution_format, is_mask
 
 Sizes = Iterator[int]
@@ -66,10 +68,31 @@ def _reduction(call: Call) -> Sizes:
     source = call.args[0]
     dtype = call.kwargs.get("dtype") or (source.dtype if source.is_floating_point() else torch.long)
     widens = source.itemsize == 2 and source.is_floating_point() and dtype is torch.float32
-    if call.operator.name != "cumsum" and widens:
-        return
-    if dtype != source.dtype and not source.is_complex():
+    scans = call.operator.name == "cumsum"
+    if dtype != source.dtype and not source.is_complex() and (scans or not widens):
         yield source.numel() * dtype.itemsize
+    if not scans and "dim" in call.operator.parameters and call["dim"] and source.numel():
+        reduced = {dim % max(source.dim(), 1) for dim in call["dim"]}
+        wide = [dim for dim in range(source.dim()) if source.size(dim) > 1]
+        if wide and min(wide, key=source.stride) not in reduced:
+            inputs = math.prod(source.size(dim) for dim in reduced)
+            yield _partial_sums(source.numel() // inputs, inputs) * max(dtype.itemsize, _FLOAT)
+
+
+def _partial_sums(outputs: int, inputs: int) -> int:
+    """cuda/Reduce.cuh: blocks that share a column, as in a bias's gradient, stage their sums."""
+    vector = math.gcd(outputs, 4)
+    threads, columns = 512 // vector, outputs // vector
+    across, down = (1 << count.bit_length() - 1 for count in (columns, inputs))
+    height = min(down, threads // min(across, 32))
+    width = min(across, threads // height)
+    each = -(-inputs // height)
+    grid = -(-columns // width)
+    target = gpu.card.processors * (gpu.card.threads_per_processor // (width * height))
+    if each < 256 or grid > target:
+        return 0
+    blocks = max(min(-(-target // grid), -(-each // 16)), -(-each // 256))
+    return outputs * blocks * width * vector if blocks > 1 else 0
 
 
 @_rule("sort")
@@ -98,7 +121,7 @@ def _index_put(call: Call) -> Sizes:
     indices = [index for index in call["indices"] if index is not None and not is_mask(index)]
     if call["accumulate"] and indices:
         yield from _copies(call["values"])
-        yield from [max(index.numel() for index in indices) * _INDEX] * 3
+        yield from [max(index.numel() for index in indices) * _INDEX] * 5
 
 
 @_rule("convolution", "convolution_backward")

@@ -20,7 +20,7 @@ from streamprof.recording.dry.cuda.placement import inward
 from streamprof.recording.dry.guards import files, saves
 from streamprof.recording.dry.hollow.storage import NO_RESERVE, PRETEND, Cell, new_storage
 from streamprof.recording.dry.hollow.values import MAX_INTEGER_BYTES, MAX_WEIGHTS
-from streamprof.recording.dry.patching import around, replace, when_imported
+from streamprof.recording.dry.patching import around, nothing, replace, when_imported
 
 Original = Callable[..., Any]
 
@@ -155,6 +155,7 @@ def _without_downloads(module: ModuleType) -> None:
         except OSError:
             name = kwargs["pretrained_model_name_or_path"]
             remarks.note(f"The weights of {name} are not here, so its configuration stood in.")
+            replace(module, log_state_dict_report=nothing)  # it would list each one as missing
             return [_empty_checkpoint()], None
 
 

@@ -127,8 +127,9 @@ def _guard_trainer(module: ModuleType) -> None:
 
 
 def _guard_hub(module: ModuleType) -> None:
-    _skip(module.HfApi, "create_commit", "upload_file", "upload_folder", "upload_large_folder")
-    for name in ("create_commit", "upload_file", "upload_folder", "upload_large_folder"):
+    uploads = ("create_commit", "upload_file", "upload_folder")
+    _skip(module.HfApi, *uploads)
+    for name in uploads:
         setattr(module, name, getattr(module.api, name))
 
 

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from streamprof.events import Event, SegmentAlloc, SegmentFree
@@ -45,9 +45,7 @@ class _LoggedAllocator(CachingAllocator):
         block = self.allocate(size, stream, base=self._next_address)
         had_room = block is not None
         if block is None:
-            self.limit = NO_LIMIT  # from here on, the figures say what it would take
-            block = self.allocate(size, stream, base=self._next_address)
-            assert block is not None
+            block = self.overdraw(size, stream, base=self._next_address)
         if segments != self.segments or retries != self.retries:
             self._new_segment(block.segment, stream)
         return block, had_room
@@ -59,9 +57,9 @@ class _LoggedAllocator(CachingAllocator):
         if not segment.page:
             self._write(SegmentAlloc(UNSTAMPED, GPU_NAME, segment.base, segment.size, stream))
 
-    def release(self, blocks: object, enough: int = NO_LIMIT) -> int:
+    def release(self, blocks: Iterable[Block], enough: int = NO_LIMIT) -> int:
         released = 0
-        for block in list(blocks):  # type: ignore[call-overload]
+        for block in list(blocks):
             if released < enough:
                 if not block.segment.page:
                     self._write(SegmentFree(UNSTAMPED, GPU_NAME, block.addr, block.size))

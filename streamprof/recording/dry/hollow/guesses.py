@@ -97,7 +97,7 @@ def _route(call: Call, result: Any) -> None:
     others = scores.movedim(dim, -1).shape[:-1]
     adopt(indices, routes.view(*others, chosen).movedim(-1, dim).reshape(indices.shape))
     what = f"which of {experts} {call.operator.name} picks: each once, then always the same"
-    remarks.guess(what, changes_size=True)
+    with_values(indices).untyped_storage().routing = what, remarks.place()  # type: ignore[attr-defined]
 
 
 def _is_inside_a_module() -> bool:

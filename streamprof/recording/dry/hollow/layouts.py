@@ -11,7 +11,14 @@ from torch._prims_common import suggest_memory_format
 
 from streamprof.recording.dry import remarks
 from streamprof.recording.dry.hollow.calls import Call
-from streamprof.recording.dry.hollow.storage import HOST, PRETEND, Layout, is_known, with_values
+from streamprof.recording.dry.hollow.storage import (
+    HOST,
+    PRETEND,
+    Layout,
+    is_known,
+    own_up_to_routing,
+    with_values,
+)
 
 META = torch.device("meta")
 MAX_REMEMBERED = 2**14
@@ -28,8 +35,10 @@ class Written(NamedTuple):
 
 def result_layouts(call: Call) -> Any:
     """The result, with a `Layout` or a `Written` in place of each tensor."""
-    if call.operator.name in _BY_MASK and (masked := _BY_MASK[call.operator.name](call)):
-        return masked
+    if call.operator.name in _WITHOUT_META_KERNEL and (
+        found := _WITHOUT_META_KERNEL[call.operator.name](call)
+    ):
+        return found
     exact = not call.operator.is_pointwise  # a learning rate would make each call a new one
     key = (
         call.operator,
@@ -116,6 +125,7 @@ _CORRECTIONS: dict[str, Callable[[Call, Any], Any]] = {
 
 def count_chosen(mask: Tensor, operator: str) -> int:
     if is_known(mask):
+        own_up_to_routing(mask)
         return int(with_values(mask).count_nonzero())
     remarks.guess(f"how many elements {operator} selects: all of them", changes_size=True)
     return mask.numel()
@@ -138,6 +148,16 @@ def _index(call: Call) -> Layout | None:
     return Layout.of(torch.ops.aten.index(meta_like(call["self"]), indices))
 
 
+def _grouped_product(call: Call) -> Layout:
+    """The meta kernel takes only bfloat16, while CUDA also has a way for the other dtypes."""
+
+    def in_bfloat16(tensor: Tensor) -> Tensor:
+        dtype = torch.bfloat16 if tensor.is_floating_point() else tensor.dtype
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=META)
+
+    return Layout.of(call.run_on(in_bfloat16, META).to(call["out_dtype"] or call["self"].dtype))
+
+
 def _nonzero(call: Call) -> Layout:
     source = call["self"]
     shape = (count_chosen(source, "nonzero"), source.dim())
@@ -151,7 +171,8 @@ def _masked_select(call: Call) -> Layout:
     return Layout.of(torch.empty(count, dtype=source.dtype, device=META))
 
 
-_BY_MASK: dict[str, Callable[[Call], Layout | None]] = {
+_WITHOUT_META_KERNEL: dict[str, Callable[[Call], Layout | None]] = {
+    "_grouped_mm": _grouped_product,
     "index": _index,
     "nonzero": _nonzero,
     "masked_select": _masked_select,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey
+from torch._subclasses import FakeTensor
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -31,6 +32,7 @@ from streamprof.recording.dry.hollow.storage import (
 
 Rule = Callable[[Call, Callable[[Call], Any]], Any]  # gets the call, and the way to run it
 
+_PLAIN = {Tensor, Parameter, FakeTensor}  # `DTensor` works out its layouts with fake ones
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "fsdp")
 _COMPOSITES = (DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd)
@@ -71,7 +73,7 @@ class HollowMode(TorchDispatchMode):
         if operator is None:
             operator = self._operators[id(func)] = Operator(func)
         kwargs = kwargs or {}
-        if types and any(kind is not Tensor and kind is not Parameter for kind in types):
+        if _has_a_subclass(types):
             return NotImplemented  # the subclass comes back with plain tensors
         with DisableTorchFunction():
             if operator.only_relabels:
@@ -81,7 +83,7 @@ class HollowMode(TorchDispatchMode):
             if _takes_no_memory(call):
                 return _run_as_it_is(call)
             if operator.namespace in _COLLECTIVES:
-                return self._run_its_kernel(call)
+                return self._run_collective(call)
             if self._rule is not None and call.device == PRETEND:
                 result = self._rule(call, self._run)
             else:
@@ -125,6 +127,16 @@ class HollowMode(TorchDispatchMode):
         why = needs_values if operator.has_dynamic_shape else "it has no meta kernel"
         return remarks.refuse(f"{operator.namespace}::{operator.name}", why)
 
+    def _run_collective(self, call: Call) -> Any:
+        result = self._run_its_kernel(call)
+        if call.operator.name != "allreduce_":
+            return result
+        future: torch.futures.Future[Any] = (
+            torch.futures.Future()
+        )  # from which DDP takes its bucket
+        future.set_result(result[0])
+        return result[0], torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
     def _run_its_kernel(self, call: Call) -> Any:
         """For a kernel that only calls other operators, which must come back here."""
         with self._entered():
@@ -139,6 +151,26 @@ class HollowMode(TorchDispatchMode):
                 yield
         finally:
             torch._C._pop_torch_dispatch_stack(None)
+
+
+class SubclassesFirst(TorchDispatchMode):
+    """Lies above the recorder, so that it too sees what a `DTensor` does inside an operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if _has_a_subclass(types):
+            return NotImplemented
+        with DisableTorchFunction():
+            return func(*args, **kwargs or {})
+
+
+def _has_a_subclass(types: Sequence[type]) -> bool:
+    return bool(types) and not _PLAIN.issuperset(types)
 
 
 def _relabel(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

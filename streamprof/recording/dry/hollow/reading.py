@@ -16,7 +16,9 @@ from streamprof.recording.dry.hollow.storage import (
     cell_of,
     is_known,
     new_storage,
+    own_up_to_routing,
     resize,
+    routing_of,
     with_values,
 )
 from streamprof.recording.dry.hollow.values import MAX_WEIGHTS
@@ -27,13 +29,15 @@ _STORAGE_DEVICE: Any = torch._C.StorageBase.device  # type: ignore[attr-defined]
 
 def is_hollow(tensor: Tensor) -> bool:
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and torch._C._has_storage(tensor) and cell_of(tensor) is not None
+    has_storage = plain and torch._C._has_storage(tensor)
+    return has_storage and (cell_of(tensor) is not None or routing_of(tensor) is not None)
 
 
 def readable(tensor: Tensor) -> Tensor:
     """An ordinary tensor with the true values, or with a guess that takes one element's memory."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         if is_known(tensor):
+            own_up_to_routing(tensor)
             return with_values(tensor)
         value = guesses.read(tensor)
         return torch.full((), value, dtype=tensor.dtype, device=HOST).expand(tensor.shape)

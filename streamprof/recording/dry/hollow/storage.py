@@ -16,6 +16,7 @@ import numpy
 import torch
 from torch import Tensor, UntypedStorage
 
+from streamprof.recording.dry import remarks
 from streamprof.recording.dry.hollow.gpu import gpu
 
 HOST = torch.device("cpu")
@@ -61,6 +62,18 @@ def cell_of(tensor: Tensor) -> Cell | None:
 def is_known(tensor: Tensor) -> bool:
     cell = cell_of(tensor)
     return cell is None or cell.values is not None
+
+
+def routing_of(tensor: Tensor) -> tuple[str, str] | None:
+    """The guess, and its line, if the tensor's values come from a made-up choice of experts."""
+    cell = cell_of(tensor)
+    return getattr(cell.values if cell else tensor.untyped_storage(), "routing", None)
+
+
+def own_up_to_routing(tensor: Tensor) -> None:
+    """For values that reach the script or a size. Most results of `max` do neither."""
+    if routing := routing_of(tensor):
+        remarks.guess(routing[0], True, routing[1])
 
 
 def on_gpu(tensor: Tensor) -> bool:

@@ -18,6 +18,8 @@ from streamprof.recording.dry.hollow.storage import (
     Layout,
     cell_of,
     is_known,
+    own_up_to_routing,
+    routing_of,
     with_values,
 )
 
@@ -63,10 +65,19 @@ def compute(call: Call) -> Any:
         if call.operator.overwrites and not is_known(target := call.tensors[0]):
             keep_values(target, torch.empty(target.untyped_storage().nbytes(), dtype=torch.uint8))
         result = call.run_on(with_values, HOST)
+        _pass_routing_on(call, result)
     if "empty" in call.operator.name:
         for tensor in tensors_in((result,)):
             tensor.untyped_storage().fill_(0)  # so that every run is the same
     return result
+
+
+def _pass_routing_on(call: Call, result: Any) -> None:
+    for source in filter(routing_of, call.tensors):
+        if call.operator.has_dynamic_shape or isinstance(result, int | float):
+            own_up_to_routing(source)
+        for tensor in tensors_in((result,)):
+            tensor.untyped_storage().routing = routing_of(source)  # type: ignore[attr-defined]
 
 
 def _blank_like(tensor: Tensor) -> Tensor:
