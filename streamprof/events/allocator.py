@@ -14,6 +14,7 @@ class DeviceInfo(Remark, tag="device"):
     allocator_settings: dict[str, Any] | None = None
     # "none" if it ran work whose memory was not recorded; "moment" if only one state of it was
     coverage: Literal["none", "moment"] | None = None
+    totals: bool = False  # what is produced on it stands for sums, and not for single tensors
 
 
 class SegmentAlloc(TimedEvent, tag="segment_alloc"):

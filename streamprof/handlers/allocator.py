@@ -58,6 +58,7 @@ class AllocatorHandler(Handler):
             Counter()
         )  # peaks, by device and whether resident
         self._coverage: dict[str, str] = {}
+        self._of_totals: set[str] = set()
         self._failure_counts: Counter[str] = Counter()
         self._first_failures: dict[str, list[FailedRequest]] = defaultdict(list)
         self._latest_failure: dict[str, _Failure] = {}
@@ -72,6 +73,8 @@ class AllocatorHandler(Handler):
         return self._reserved[device]
 
     def on_device(self, event: DeviceInfo) -> None:
+        if event.totals:
+            self._of_totals.add(event.device)
         if event.coverage:
             self._coverage[event.device] = event.coverage
 
@@ -158,6 +161,8 @@ class AllocatorHandler(Handler):
 
     def report(self, snapshot: Snapshot) -> None:
         snapshot.given_capacity = self._capacity
+        for name in self._of_totals:
+            snapshot.devices[name].totals = True
         for name, coverage in self._coverage.items():
             snapshot.devices[name].coverage = coverage
         for (name, is_resident), most in self._counted.items():

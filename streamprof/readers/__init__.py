@@ -20,6 +20,7 @@ from streamprof.events import Anomaly, Event
 from streamprof.readers import log
 from streamprof.readers.io.source import HEAD_BYTES, Progress, ReadOptions, Source, open_source
 from streamprof.readers.log.repair import checked
+from streamprof.readers.refusals import known_mistake
 
 Batches = Iterator[list[Event]]
 
@@ -29,6 +30,7 @@ class Format(NamedTuple):
     module: str = ""  # imported only when its turn comes
     compiled: bool = False  # it can hold a compiler's plan
     outside: Any = None  # another package's reader, in place of `module`
+    is_output: bool = False  # a few lines of what a program printed, and no record of its run
 
     @property
     def reader(self) -> Any:
@@ -39,10 +41,14 @@ LOG = Format("log", "log")
 _SAVED_SNAPSHOT = Format("snapshot", "saved_snapshot")
 TABLE = Format("table", "table", compiled=True)
 _MXNET_PLAN = Format("mxnet-plan", "mxnet.plan", compiled=True)
+_TORCH_OUTPUT = Format("pytorch-output", "torch_output", is_output=True)
 
 # In the order of trial: the surest signs first.
 FOREIGN_FORMATS = (
     Format("pytorch-snapshot", "torch_snapshot"),
+    Format("pytorch-timeline", "torch_timeline"),
+    Format("jax-memory", "xla.device_memory"),
+    Format("xla-usage-report", "xla.usage_report"),
     Format("megengine-flow", "megengine.flow"),
     Format("megengine-timeline", "megengine.timeline"),
     Format("megengine-graph", "megengine.graph"),
@@ -51,19 +57,21 @@ FOREIGN_FORMATS = (
     Format("xla-capture", "xla.capture", compiled=True),
     Format("xla-module", "xla.module", compiled=True),
     _MXNET_PLAN,
+    _TORCH_OUTPUT,
 )
 
 _CUT_OBJECT = re.compile(rb'\{\s*("[^}]{0,200})?')
 _WIDE_TEXT = re.compile(rb"(?:\0\0\xfe\xff)?\0{0,3}(?:[\t-~]\0{1,3}){12}")
 _LONGEST_PREAMBLE = 1_000_000  # lines of program output before a log's first event
-_LONGEST_SEARCH = 256 * 2**20  # bytes of program output before a line of MXNet's
+_LONGEST_SEARCH = 256 * 2**20  # bytes of program output before a line of MXNet's or PyTorch's
 _LONGEST_SIGN = 4096
 
 
 def _foreign(source: Source) -> InputError:
     return ForeignError(
         f"{source.name} is not in a format that streamprof reads; give it an event log, a PyTorch "
-        "profiler trace or memory snapshot, or a file from XLA, MegEngine or MXNet"
+        "profiler trace, memory snapshot or out-of-memory message, or a file from XLA, MegEngine "
+        "or MXNet"
     )
 
 
@@ -95,6 +103,8 @@ def detect(source: Source) -> Format:
         )
     if log.recognise(head) and not re.match(rb'\{"version":\d+,"generator"', head):
         return LOG
+    if mistake := known_mistake(head):
+        raise ForeignError(f"{source.name} {mistake}")
     for candidate in _candidates():
         if candidate.reader.recognise(head):
             return candidate
@@ -138,21 +148,23 @@ def open_file(
     with ExitStack() as stack:
         source = stack.enter_context(open_source(path, progress))
         found = detect(source)
-        if found is LOG and not log.recognise_among_text(source.head):
-            found = _after_program_output(source, stack.enter_context(scratch_file()))
+        if (found is LOG or found.is_output) and not log.recognise_among_text(source.head):
+            found = _after_program_output(source, found, stack.enter_context(scratch_file()))
         yield source, found
 
 
-def _after_program_output(source: Source, scratch: IO[bytes]) -> Format:
-    """Two formats come mixed into a program's output. The first sign of one decides."""
+def _after_program_output(source: Source, found: Format, scratch: IO[bytes]) -> Format:
+    """Three formats come mixed into a program's output. A mere message is the last resort."""
     text = source.head
     for block in source.look_ahead(scratch, _LONGEST_SEARCH):
         text = text[-_LONGEST_SIGN:] + block
         if log.recognise_among_text(text):
-            break
+            return LOG
         if _MXNET_PLAN.reader.recognise(text):
             return _MXNET_PLAN
-    return LOG
+        if found is LOG and _TORCH_OUTPUT.reader.recognise(text):
+            found = _TORCH_OUTPUT
+    return found
 
 
 def read_events(

@@ -218,7 +218,11 @@ class GrowingLog(Input):
         if self._has_read_log or file.ending in ("rotated", "truncated"):
             return LOG
         try:
-            return detect(source)
+            found = detect(source)
+            if file.ending or not found.is_output:  # or events may be yet to come
+                return found
+            if len(source.head) >= HEAD_BYTES:
+                return LOG
         except InputError:
             if file.ending or len(source.head) >= HEAD_BYTES:
                 raise

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from streamprof.base.errors import ForeignError, InputError
 from streamprof.compare.digest import Digest, Unreadable, digest_of
 from streamprof.pipeline.follow.log import Follower
-from streamprof.pipeline.parallel.task import refused
+from streamprof.pipeline.parallel.task import of_a_run, refused
 from streamprof.snapshot.findings import Finding
 from streamprof.snapshot.status import Activity, State
 
@@ -89,7 +89,7 @@ class FollowedFile:
 
     def digest(self) -> None:
         assert self.follower is not None
-        snapshot = self.follower.snapshot()
+        snapshot = of_a_run(self.path, self.follower.snapshot())
         self.answer, self.findings = digest_of(self.path, snapshot), snapshot.findings
         self._digested = self.follower.run_number, self.follower.changes
         self.digested_at = time.monotonic()

@@ -12,6 +12,7 @@ from streamprof.pipeline.driver import Driver
 from streamprof.pipeline.folders import Folder
 from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import new_collector
+from streamprof.readers import FOREIGN_FORMATS
 from streamprof.snapshot import Snapshot
 
 Replay = Callable[[str], Snapshot]
@@ -34,6 +35,13 @@ def renamed(folder: Folder, file: Unreadable) -> Unreadable:
     return Unreadable(name, error, file.stray)
 
 
+def of_a_run(path: str | Path, snapshot: Snapshot) -> Snapshot:
+    """A scheduler's output beside the logs is no rank, though it may hold a message."""
+    if any(each.is_output and each.name == snapshot.source for each in FOREIGN_FORMATS):
+        raise ForeignError(f"{path} is a program's output; give it alone to streamprof diagnose")
+    return snapshot
+
+
 def result_of(path: str) -> Snapshot:
     return Driver(Input(path), new_collector()).run(accept_saved=True)
 
@@ -43,7 +51,7 @@ def digest_file(
 ) -> Digest | Unreadable:
     """A worker's task. Whatever goes wrong with one file is an answer, so the others count."""
     try:
-        return digest_of(path, replay(path), wanted_device)
+        return digest_of(path, of_a_run(path, replay(path)), wanted_device)
     except StreamprofError as error:
         return refused(path, error)
     except Exception as error:
