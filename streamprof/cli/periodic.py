@@ -42,7 +42,7 @@ def open_folder(
 def _next_command(snapshot: Snapshot, file: str) -> str:
     if snapshot.findings or any(device.oom_count for device in snapshot.devices.values()):
         return common.command_line("diagnose", file)
-    if snapshot.clock == "point":
+    if snapshot.clock == "point" and snapshot.t > snapshot.start:
         return common.command_line("heap", file)
     return common.command_line("report", file, "-o", "report.html")
 

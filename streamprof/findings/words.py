@@ -6,6 +6,7 @@ from streamprof.base.text import shorten
 from streamprof.base.units import format_size
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings, TensorInfo
+from streamprof.snapshot.places import place
 from streamprof.snapshot.scope_tree import without_operators
 
 _WIDTH = 120
@@ -68,7 +69,4 @@ def _share(size: int, held: Holdings) -> str:
 
 
 def when(snapshot: Snapshot, t: int, step: int | None, scope: str, line: str = "") -> str:
-    parts = [f"at {snapshot.moment(t)}", "" if step is None else f"step {step}"]
-    scope = without_operators(scope)
-    parts.append(f"in {shorten(scope, _WIDTH)}" if scope else "")
-    return ", ".join(filter(None, [*parts, shorten(line, _WIDTH)]))
+    return place(snapshot, t, step, scope, _WIDTH, line)

@@ -5,7 +5,7 @@ import re
 _LFS = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid \S+\s+size (\d{1,18})\b")
 _EVENT_ARRAY = re.compile(rb'\s*\[\s*\{[^{}]{0,4096}?"ev"\s*:\s*"')
 _WEIGHTS = re.compile(
-    rb'GGUF|\x93NUMPY|\x89HDF\r\n|.{4}\0{4}\{"(?:__metadata__|[^"]{1,500}":\{"(?:dtype|shape))',
+    rb'GGUF|\x93NUMPY|\x89HDF\r\n|.{4}\0{4}\{"(?:__metadata__|[^"]{1,500}": ?\{"(?:dtype|shape))',
     re.DOTALL,
 )
 _PICTURE = re.compile(rb"<html>\s*<head>.{0,80}<title>GPU Memory Timeline HTML")

@@ -72,7 +72,7 @@ class _Lists:
                     raise self.damaged(str(error).partition(" - at")[0]) from None
             if closer:
                 return
-        self.is_cut = True
+        self.is_cut, self._data = True, b""
 
     def damaged(self, why: str) -> InputError:
         return InputError(f"{self._name} is a damaged memory timeline ({why}); export it again")
@@ -97,7 +97,7 @@ def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
 
 
 def _changes(lists: _Lists) -> Iterator[list[Event]]:
-    """Nothing identifies a tensor, so a free takes the newest of its size, in its category first."""
+    """Nothing identifies a tensor, so a free takes the newest of its size and category."""
     ids = count(1)
     live: dict[int, dict[int, int]] = defaultdict(dict)  # by size: each id's category
     events: list[Event] = []

@@ -38,4 +38,5 @@ class Device(Struct):
         """The counted peak, if workspaces and rounding cannot explain how far it is above ours."""
         excess = (self.counted_peak or 0) - self.peak.bytes
         return self.counted_peak if excess > max(_WORKSPACES, self.peak.bytes // 10) else None
+
     totals: bool = False  # the input holds sums, so its tensors and their counts mean nothing

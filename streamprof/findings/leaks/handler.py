@@ -85,6 +85,8 @@ class LeakHandler(Handler):
     def _unmarked(self, snapshot: Snapshot, state: DeviceState) -> list[Leak]:
         """Of the whole run, or of its last step: an evaluation after training begins no other."""
         books, device = self._books, snapshot.devices[state.name]
+        if device.totals:
+            return []
         is_over = snapshot.session is not None and snapshot.session.status == "success"
         window = Window(0, self._live.serial, snapshot.start, snapshot.t, is_over)
         if books.marks > 1:
@@ -121,5 +123,5 @@ def _has_a_loop(snapshot: Snapshot) -> bool:
         made = (chunk for chunk in device.flow.chunks if chunk.start > snapshot.start)
         places = Counter((chunk.stack, without_numbers(chunk.scope)) for chunk in made)
         if device.flow.folded or max(places.values(), default=0) >= FEWEST_PERIODS:
-            return not device.coverage
+            return not (device.coverage or device.totals)
     return False

@@ -11,7 +11,7 @@ from streamprof.snapshot.findings import Finding
 _SHOWN = 3
 
 _TITLES = {
-    "live_bytes": "too many live bytes, {size} in {tensors}",
+    "live_bytes": "too many live bytes, {size}{tensors}",
     "fragmentation": "fragmentation, {size} is free but in no block that will do",
     "other_pool": "{size} is free, but in another pool or stream",
     "outside_allocator": "{size} is taken outside the allocator",
@@ -23,12 +23,16 @@ _SHRINK = (
     "Start with the largest holder: a smaller batch or sequence, activation checkpointing, lower "
     "precision, or sharding."
 )
+_FIND_HOLDERS = (
+    "See what holds it, and which change would fit: streamprof fit --capacity SIZE train.py needs "
+    "no GPU, and streamprof run train.py records the real run."
+)
 # By cause, or where there is none by verdict.
 _ADVICE = {
     "live_bytes": _SHRINK,
     "unknown": _SHRINK,
     "large_request": "The request is larger than all that is live: check its shape, or split it.",
-    "fixed_segments": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    "fixed_segments": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (since PyTorch 2.1).",
     "unsplit_block": "Raise max_split_size_mb, or remove it.",
     "expandable": "Make the long-lived tensors first, so that they do not split free ranges.",
     "no_gain": "Make the long-lived tensors first, so that they do not split free ranges. The "
@@ -78,9 +82,12 @@ def oom_words(finding: Finding, snapshot: Snapshot) -> Words:
     if device.oom_count > 1:
         evidence.append(f"{device.oom_count:,} requests failed on {finding.device} in all.")
     cause = _TITLES[verdict or "unknown"].format(
-        size=format_size(finding.bytes), tensors=plural(request.live.count, "tensor")
+        size=format_size(finding.bytes),
+        tensors="" if device.totals else f" in {plural(request.live.count, 'tensor')}",
     )
     advice, room = _advice(finding), snapshot.room_on(finding.device)
+    if device.totals and verdict in ("live_bytes", "unknown") and not finding.cause:
+        advice = _FIND_HOLDERS
     if finding.options:
         evidence += option_lines(finding.options, room)
         advice = advice if finding.cause else option_advice(finding.options, room)

@@ -58,8 +58,8 @@ def _reports(blocks: Blocks) -> Iterator[Failure | Summary]:
 
 def _reports_in(text: str, start: int, stop: int) -> Iterator[Failure | Summary]:
     if _HINT.search(text[start:].encode()):
-        found = sorted([*find_failures(text), *find_summaries(text)], key=lambda pair: pair[0])
-        yield from (report for offset, report in found if start <= offset < stop)
+        found = dict[int, Failure | Summary]([*find_failures(text), *find_summaries(text)])
+        yield from (found[offset] for offset in sorted(found) if start <= offset < stop)
 
 
 class _Translator:
@@ -67,6 +67,7 @@ class _Translator:
         self._ids = count(1)
         self._totals: dict[str, RunningTotal] = {}
         self._last_text: dict[str, str] = {}
+        self._have_failed: dict[str, None] = {}
 
     def _level(self, device: str, size: int) -> list[Event]:
         known: list[Event] = [] if device in self._totals else [DeviceInfo(device, totals=True)]
@@ -98,8 +99,13 @@ class _Translator:
             if summary.reserved:
                 events.append(ReservedTotal(0, device, summary.reserved[column]))
         if summary.failures:
-            events.append(Note(f"The summary of {device} counts failed requests."))
+            self._have_failed[device] = None
         return events
+
+    def unexplained_failures(self) -> list[Event]:
+        """Those that a summary counts, where no message tells more."""
+        devices = [device for device in self._have_failed if device not in self._last_text]
+        return [OutOfMemory(0, device) for device in devices]
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
@@ -115,3 +121,4 @@ def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
             if isinstance(report, Failure)
             else translator.summary(report)
         )
+    yield translator.unexplained_failures()

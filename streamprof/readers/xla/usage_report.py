@@ -26,7 +26,7 @@ _OPENING = re.compile(
 _LINE = re.compile(
     r"^[ \t]*(?:Memory Space: .{0,80}\(color=(?P<space>\d{1,9})\)"
     r"|Total bytes(?: used)?: (?P<total>\d{1,18})\b"
-    r"|allocation \d+: size [^,\n]{1,12}, (?P<role>.{1,200})"
+    rf"|allocation \d+: size (?P<whole>{_SIZE})(?P<role>.{{0,2000}})"
     r"|(?P<table>cumulative_size; +size; +offset;)"
     rf"|[\d.]{{1,7}}\w{{1,3}}\( *-?\w+%\); +(?P<size>{_SIZE}); +(?P<offset>\d{{1,18}}); +\d+; "
     r"(?P<shapes>.{0,2000}))",
@@ -75,18 +75,19 @@ def _slot_size(printed: str, shapes: str) -> int:
 
 def _spaces(text: str) -> dict[int, _Space]:
     spaces: dict[int, _Space] = {}
-    number, role = 0, ""
+    number, is_announced = 0, False  # older reports name each allocation, and list only some
     for line in _LINE.finditer(text):
         number = number if line["space"] is None else int(line["space"])
         space = spaces.setdefault(number, _Space())
         if line["total"]:
             space.total = int(line["total"])
-        elif line["role"]:
-            role = line["role"]
-        elif line["table"]:
+        elif line["whole"]:
+            role, is_announced = line["role"], True
             category = next((name for word, name in _ROLES.items() if word in role), None)
-            space.allocations.append(_Allocation(category))
-            role = ""
+            name = shape[0] if (shape := _SHAPE.search(role)) else ""
+            space.allocations.append(_Allocation(category, _slot_size(line["whole"], role), name))
+        elif line["table"] and not is_announced:
+            space.allocations.append(_Allocation(None))
         elif line["size"] and space.allocations:
             allocation, shapes = space.allocations[-1], line["shapes"].strip()
             end = int(line["offset"]) + _slot_size(line["size"], shapes)
@@ -97,7 +98,7 @@ def _spaces(text: str) -> dict[int, _Space]:
 
 def _reconciled(space: _Space, total: int) -> list[_Allocation]:
     """A heap's list may be cut and its end padded, so it takes what is left of the total."""
-    allocations = sorted(filter(lambda a: a.slots, space.allocations), key=lambda a: -a.size)
+    allocations = sorted(space.allocations, key=lambda allocation: -allocation.size)
     rest = total - sum(allocation.size for allocation in allocations)
     heaps = [allocation for allocation in allocations if allocation.slots > 1]
     for heap in heaps:
@@ -131,5 +132,6 @@ def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
         *(
             TensorProduce(0, number, each.size, None, device, each.name, category=each.category)
             for number, each in enumerate(_reconciled(space, space.total))
+            if each.size
         ),
     ]

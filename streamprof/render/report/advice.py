@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from streamprof.base.text import printable, shorten
 from streamprof.base.units import format_size
 from streamprof.render.report.limits import Data, Limits
-from streamprof.render.text.summary import place
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.findings import FIGURE_LABELS, Finding
 from streamprof.snapshot.options import Option
+from streamprof.snapshot.places import place
 
 _SHRINK = "A smaller batch or sequence, lower precision or recomputation shrinks them."
 _SHARD = "Lower precision, or sharding them over devices, shrinks them."

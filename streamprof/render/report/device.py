@@ -8,11 +8,12 @@ from streamprof.render.report.advice import advice_data
 from streamprof.render.report.limits import Data, Limits
 from streamprof.render.report.tensors import TensorPack
 from streamprof.render.svg.axes import AddressAxis, Band, density_spans
-from streamprof.render.text.summary import oom_line, place
+from streamprof.render.text.summary import oom_line
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.detail import Detail
 from streamprof.snapshot.history import StepRow, Timeline
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Peak
+from streamprof.snapshot.places import place
 from streamprof.snapshot.scope_tree import scope_rows
 
 AXIS_HEIGHT = 420

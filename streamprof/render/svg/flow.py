@@ -13,9 +13,10 @@ from streamprof.render.svg import timeline as timeline_svg
 from streamprof.render.svg.axes import GAP_HEIGHT, AddressAxis, Band, flow_spans
 from streamprof.render.svg.chunks import FOLDED, ChunkPainter, shade_legend
 from streamprof.render.svg.times import TimeAxis, busy_pieces
-from streamprof.render.text.summary import caveats, devices_by_peak, overview, place
+from streamprof.render.text.summary import caveats, devices_by_peak, overview
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.history import Chunk, Flow
+from streamprof.snapshot.places import place
 
 MAX_SNAPSHOT_BYTES = 3 * 2**20
 WIDTH = 1200

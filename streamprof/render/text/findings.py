@@ -6,11 +6,12 @@ from streamprof.render.text.summary import (
     devices_by_peak,
     holder_lines,
     overview,
+    peak_words,
     phase_lines,
-    place,
 )
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.findings import Finding
+from streamprof.snapshot.places import place
 
 _HOLDERS = 4
 _ATTRIBUTIONS = ("by_scope", "by_category", "by_line")
@@ -26,7 +27,7 @@ def _peak_lines(snapshot: Snapshot) -> list[str]:
     lines = []
     for position, (name, device) in enumerate(devices_by_peak(snapshot)):
         peak, limit = device.peak, snapshot.capacity_of(name)
-        words = f"{name}: peak {format_size(peak.bytes)}"
+        words = f"{name}: {peak_words(device)}"
         if limit and peak.bytes > limit:
             words += f", which is {format_size(peak.bytes - limit)} over {format_size(limit)},"
         elif limit:

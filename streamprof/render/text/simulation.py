@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, plural
 from streamprof.events.devices import is_accelerator
-from streamprof.render.text.summary import caveats, overview, place
+from streamprof.render.text.summary import caveats, overview
 from streamprof.render.text.terminal import table
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.places import place
 from streamprof.snapshot.simulation import DeviceSimulation, Outcome, StrandedSegment, Validation
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from streamprof.render.text.status import state_words
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Reserved
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Peak
-from streamprof.snapshot.scope_tree import REST, scope_rows, without_operators
+from streamprof.snapshot.places import place
+from streamprof.snapshot.scope_tree import REST, scope_rows
 
 INCOMPLETE = "INCOMPLETE: part of the input was lost, so the figures may be too low."
 HOLDERS = 5
@@ -32,7 +33,7 @@ def devices_by_peak(snapshot: Snapshot) -> list[tuple[str, Device]]:
 def overview(snapshot: Snapshot) -> str:
     """How much was read, and what its bytes mean."""
     span = format_time(snapshot.t - snapshot.start, snapshot.clock)
-    facts = [f"{plural(snapshot.events, 'event')} over {span}"]
+    facts = [plural(snapshot.events, "event") + (f" over {span}" * (snapshot.t > snapshot.start))]
     if snapshot.rank is not None:
         facts.append(f"rank {snapshot.rank}")
     if snapshot.session and snapshot.session.status != "unknown":
@@ -42,11 +43,13 @@ def overview(snapshot: Snapshot) -> str:
     return ", ".join(facts) + (f"; sizes are {snapshot.measure}" if snapshot.measure else "")
 
 
-def place(snapshot: Snapshot, t: int, step: int | None, scope: str, width: int = 200) -> str:
-    """When and where something happened."""
-    words = f"at {snapshot.moment(t)}" + ("" if step is None else f", step {step}")
-    scope = without_operators(scope)
-    return words + (f", in {shorten(scope, width)}" if scope else "")
+def peak_words(device: Device) -> str:
+    """One moment need not be the peak."""
+    return f"{'live' if device.coverage == 'moment' else 'peak'} {format_size(device.peak.bytes)}"
+
+
+def _in_tensors(device: Device, count: int) -> str:
+    return "" if device.totals else f" in {plural(count, 'tensor')}"
 
 
 def _share_line(size: int, whole: int, label: str, depth: int = 0) -> str:
@@ -80,7 +83,8 @@ def holder_lines(
             tree = scope_rows(table, 2 * rows)
             lines += [_share_line(row.bytes, peak.bytes, row.label, row.depth) for row in tree]
             continue
-        for position, (key, size) in enumerate(_largest_rows(table, rows)):
+        most = 2 * rows if field == "by_category" else rows
+        for position, (key, size) in enumerate(_largest_rows(table, most)):
             lines.append(_share_line(size, peak.bytes, _short_paths(key) or unnamed))
             if field == "by_line" and not position:
                 parts = _largest_rows(peak.within_line, rows)
@@ -118,11 +122,9 @@ def oom_line(snapshot: Snapshot, oom: FailedRequest) -> str:
 
 def _device_lines(snapshot: Snapshot, name: str, device: Device, rows: int) -> list[str]:
     peak = device.peak
-    lines = [
-        "",
-        f"{name}: peak {format_size(peak.bytes)} ({peak.bytes:,} bytes in "
-        f"{plural(peak.count, 'tensor')}) {place(snapshot, peak.t, peak.step, peak.scope)}",
-    ]
+    where = place(snapshot, peak.t, peak.step, peak.scope, 200)
+    exact = f"{peak.bytes:,} bytes{_in_tensors(device, peak.count)}"
+    lines = ["", f"{name}: {peak_words(device)} ({exact}) {where}"]
     lines += [f"  {oom_line(snapshot, oom)}" for oom in device.ooms[-1:]]
     if device.oom_count > 1:
         first = snapshot.moment(device.ooms[0].t)
@@ -133,9 +135,8 @@ def _device_lines(snapshot: Snapshot, name: str, device: Device, rows: int) -> l
         lines.append(f"  {format_size(peak.preexisting_bytes)} of it is older than the recording")
     if rows:
         lines += phase_lines(device) + holder_lines(peak, rows)
-    lines.append(
-        f"  at the end: {format_size(device.live_bytes)} in {plural(device.live_count, 'tensor')}"
-    )
+    left = f"{format_size(device.live_bytes)}{_in_tensors(device, device.live_count)}"
+    lines.append(f"  at the end: {left}")
     return lines + ([_reserved_line(device.reserved)] if device.reserved else [])
 
 
