@@ -84,6 +84,13 @@ def drag(page, start, end, plot="zoomed"):
     page.mouse.up()
 
 
+def go_to_step(page, step):
+    page.focus("#step")
+    page.keyboard.press("Control+a")
+    page.keyboard.type(str(step))
+    page.keyboard.press("Enter")
+
+
 def painted(page):
     """The zoomed plot's pixels, to tell whether it has moved."""
     return page.evaluate("document.getElementById('plot').toDataURL()")

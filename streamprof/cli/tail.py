@@ -10,7 +10,7 @@ import typer
 from streamprof.base.errors import InputError
 from streamprof.base.paths import as_argument
 from streamprof.base.units import SECOND, parse_time
-from streamprof.cli import common, periodic
+from streamprof.cli import common, periodic, serving
 from streamprof.cli import folders as many
 from streamprof.cli.export import Experiment
 from streamprof.cli.ranks import next_step
@@ -21,8 +21,6 @@ from streamprof.render.text.live_view import live_view
 from streamprof.render.text.terminal import say, show, tell
 from streamprof.serve.hook import hook
 from streamprof.serve.watch import Watch
-
-LOOPBACK, PORT = "127.0.0.1", 8642
 
 
 def command(
@@ -46,16 +44,9 @@ def command(
     serve: Annotated[
         bool, typer.Option("--serve", help="Serve a live page, its JSON and Prometheus gauges.")
     ] = False,
-    host: Annotated[
-        str, typer.Option("--host", metavar="ADDRESS", help="Where --serve listens.")
-    ] = LOOPBACK,
-    port: Annotated[
-        int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 takes any free port.")
-    ] = PORT,
-    allow_host: Annotated[
-        list[str] | None,
-        typer.Option("--allow-host", metavar="NAME", help="A further name for the server."),
-    ] = None,
+    host: serving.Host = serving.LOOPBACK,
+    port: serving.Port = serving.PORT,
+    allow_host: serving.AllowHost = None,
     tensorboard: Annotated[
         Path | None,
         typer.Option("--tensorboard", metavar="DIR", help="Write each step to this log folder."),
@@ -79,8 +70,7 @@ def command(
     hparams = common.parse_hparams(hparam)
     if tensorboard is None and (hparams or experiment is not None):
         raise typer.BadParameter("--hparam and --experiment need --tensorboard DIR")
-    if not serve and (allow_host or (host, port) != (LOOPBACK, PORT)):
-        raise typer.BadParameter("--host, --port and --allow-host need --serve")
+    serving.check_flags(serve, host, port, allow_host)
     is_job = names_many(file)
     if is_job and every_events is not None:
         raise typer.BadParameter("--every-events counts one log; give --every for a folder")
@@ -93,10 +83,12 @@ def command(
     watch = Watch(top, capacity, _seconds(every), _seconds(idle_timeout), folder, sessions)
     with ExitStack() as stack:
         if serve:
-            from streamprof.serve.dashboard import serving
+            from streamprof.serve import dashboard
 
             reopen = [as_argument(file)]
-            watch.dashboard = stack.enter_context(serving(reopen, host, port, allow_host or ()))
+            watch.dashboard = stack.enter_context(
+                dashboard.serving(reopen, host, port, allow_host or ())
+            )
             tell(f"streamprof: serving at {watch.dashboard.url}")
         if run_command is not None:
             watch.on_alert = stack.enter_context(

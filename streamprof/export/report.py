@@ -132,6 +132,6 @@ def job_page(
             reports[files[file]] = page
         if done:
             done(count, len(files))
-    for row, rank in zip(job["ranks"], (urgent, *others), strict=True):
+    for row, rank in zip(job["ranks"], result.ranks, strict=True):
         row |= {"report": reports.get(rank.file), "path": printable(str(root / rank.file))}
     return {"job": job}

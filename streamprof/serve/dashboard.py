@@ -1,6 +1,6 @@
 """Serves the newest result of `tail`: the page, the JSON and the gauges, all from memory.
 
-The tail only ever swaps one reference. Rendering and sending happen on the server's threads.
+The tail only ever swaps references. Rendering and sending happen on the server's threads.
 """
 
 import os
@@ -13,49 +13,74 @@ from streamprof.compare.job import Ranks
 from streamprof.render.data import metrics
 from streamprof.render.report.job import job_data
 from streamprof.render.report.limits import Data
-from streamprof.render.report.model import Report, page_data
+from streamprof.render.report.model import Report
+from streamprof.render.report.status import job_status, status_data
+from streamprof.serve.open_reports import Edition, OpenReports
 from streamprof.serve.site import Reply, Site, json_reply, listening
 from streamprof.snapshot import Snapshot
 
 _FAREWELL_SECONDS = 1.5  # for open pages to fetch the final state
 
 
-class _Edition:
+class _Published:
     """One result, rendered only if somebody asks."""
 
     def __init__(self, result: Snapshot | Ranks, reopen: Sequence[str], following: bool) -> None:
         self.result = result
+        self.following = following
+        self.id = os.urandom(6).hex()
         self._reopen = reopen
-        self._server = {"edition": os.urandom(6).hex(), "following": following, "rank": None}
 
     @cached_property
-    def page(self) -> Data:
-        result, server = self.result, self._server
-        if isinstance(result, Snapshot):
-            return {"report": page_data(Report(result, reopen=self._reopen)), "server": server}
-        return {
-            "job": job_data(result, self._reopen[0], bool(server["following"])),
-            "server": server,
-        }
+    def job(self) -> Data | None:
+        result = self.result
+        return (
+            job_data(result, self._reopen[0], self.following) if isinstance(result, Ranks) else None
+        )
+
+    @cached_property
+    def without_detail(self) -> Edition:
+        result = self.result
+        return Edition(
+            Report(result, reopen=self._reopen) if isinstance(result, Snapshot) else None
+        )
+
+    @property
+    def status(self) -> Data:
+        result = self.result
+        if isinstance(result, Ranks):
+            return job_status(result)
+        return status_data(result.status, result.activity)
 
 
 class Dashboard(Site):
     def __init__(self, reopen: Sequence[str]) -> None:
         super().__init__()
-        self._reopen = reopen
-        self._edition = _Edition(Snapshot(name=reopen[0]), reopen, following=True)
+        self.reports = OpenReports(reopen)
         self.last_poll = -_FAREWELL_SECONDS
-        self.routes["/snapshot.json"] = lambda _: json_reply(self._edition.result)
+        self._reopen = reopen
+        self._published = _Published(Snapshot(name=reopen[0], status="waiting"), reopen, True)
+        self.routes["/snapshot.json"] = lambda _: json_reply(self._published.result)
         self.routes["/metrics"] = lambda _: Reply(
-            metrics.metrics_text(self._edition.result), metrics.CONTENT_TYPE
+            metrics.metrics_text(self._published.result), metrics.CONTENT_TYPE
         )
 
     def publish(self, result: Snapshot | Ranks, *, final: bool = False) -> None:
-        self._edition = _Edition(result, self._reopen, following=not final)
+        self._published = _Published(result, self._reopen, following=not final)
 
     def page(self, rank: str | None) -> Data:
         self.last_poll = time.monotonic()
-        return self._edition.page
+        edition = self.reports.newest(rank if self._published.job else None)
+        published = self._published
+        edition = edition or published.without_detail
+        server = {
+            "editions": {"report": edition.id, "job": published.job and published.id},
+            "following": published.following,
+            "status": published.status,
+            "rank": rank,
+            "trouble": edition.trouble,
+        }
+        return {"report": edition.data, "job": published.job, "server": server}
 
 
 @contextmanager

@@ -63,9 +63,9 @@ class ReportSite(Site):
 
     def page(self, rank: str | None) -> Data:
         run = self.runs.get(rank)
-        edition = f"{self._edition} {run is not None}"
-        server = {"edition": edition, "following": False, "hasDetail": True, "rank": rank}
-        return {"report": run and run.data, "server": server}
+        editions = {"report": run and f"{self._edition} {rank}", "job": self._edition}
+        server = {"editions": editions, "following": False, "hasDetail": True, "rank": rank}
+        return {"report": run and run.data, "job": None, "server": server}
 
     def _detail(self, query: Query) -> Reply:
         try:
@@ -93,8 +93,7 @@ class JobSite(ReportSite):
         if is_new and self._opening.acquire(blocking=False):
             threading.Thread(target=self._open, args=(rank,), daemon=True).start()
         page = super().page(rank)
-        if trouble := self._troubles.get(rank):
-            page["server"] |= {"trouble": trouble, "edition": trouble}
+        page["server"]["trouble"] = self._troubles.get(rank)
         return page | {"job": self._job}
 
     def _open(self, rank: str) -> None:

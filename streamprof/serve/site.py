@@ -47,9 +47,12 @@ class Site:
         raise NotImplementedError
 
     def _newer_page(self, query: Query) -> Reply:
+        """Without the parts of which the page names the newest edition."""
         page = self.page(query.get("rank"))
-        is_known = query.get("after") == page["server"]["edition"]
-        return json_reply({"server": page["server"]} if is_known else page)
+        known = [
+            part for part, id in page["server"]["editions"].items() if query.get(part, "") == id
+        ]
+        return json_reply({part: data for part, data in page.items() if part not in known})
 
     def __call__(self, request: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
         body, content_type, status = self._reply(request)

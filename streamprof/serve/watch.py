@@ -48,6 +48,8 @@ class Watch:
 
     def new_collector(self, file: str, name: str | None = None) -> Collector:
         collector = new_collector(top=self.top, capacity=self.capacity)
+        if self.dashboard:
+            self.dashboard.reports.prepare(collector)
         if self.sessions:
             self.sessions.attach(file, collector, name)
         return collector
@@ -88,10 +90,15 @@ class Watch:
                 for each in alerts_of(result):
                     self.on_alert(each)
 
+        def attend(result: Result, *, final: bool = False) -> None:
+            if self.dashboard:
+                self.dashboard.reports.attend(followed, result, final=final)
+
         def publish() -> None:
             nonlocal shown
             result = followed.result()
             shown = _states(result)
+            attend(result)
             self._publish(result, view, numbered=self.every is not None)
             alert(result)
             if self.sessions:
@@ -100,6 +107,7 @@ class Watch:
         def tick() -> None:
             nonlocal shown
             result = followed.result(refresh=self.on_alert is not None)
+            attend(result)
             if _states(result) != shown and time.monotonic() - began >= _SETTLING_SECONDS:
                 result = followed.result()
                 shown = _states(result)
@@ -114,6 +122,7 @@ class Watch:
             if self.sessions:
                 tell(*(f"streamprof: {note}" for note in self.sessions.finish()))
             result = followed.result()
+            attend(result, final=True)
             self._serve(result, final=True)
             self._write(result, numbered=False, running=False)
             alert(result)

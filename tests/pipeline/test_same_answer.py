@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tests.render.runs import data_of
 from tests.support import ROOT, cli, sample
 
 ROTATED = ROOT / "tests" / "data" / "cases" / "verdict_10_rotated"
@@ -39,11 +40,15 @@ def answer(snapshot):
 
 
 def on_the_page(path):
-    text = re.search(r'<script id="data"[^>]*>(.*?)</script>', path.read_text())
-    data = json.loads(text[1])
+    page = data_of(path)
+    data = page.get("report") or next(
+        rank["report"] for rank in page["job"]["ranks"] if rank["file"] == page["job"]["urgent"]
+    )
+    findings = [finding for device in data["devices"] for finding in device["findings"]]
+    titles = [finding["title"] for finding in sorted(findings, key=lambda each: -each["bytes"])]
     peaks = {device["name"]: device["peak"]["bytes"] for device in data["devices"]}
     events = int(re.match(r"[\d,]+", data["overview"])[0].replace(",", ""))
-    return peaks, [finding["title"] for finding in data["findings"]], events, data["complete"]
+    return peaks, titles, events, data["complete"]
 
 
 def check_every_command(path, folder):

@@ -14,6 +14,7 @@ from tests.browser import (
     browser_tab,
     drag,
     exact_bytes,
+    go_to_step,
     hover,
     painted,
     plot_point,
@@ -74,13 +75,6 @@ def small(tab, url_of, small_log):
 def long(tab, url_of, long_log):
     with visiting(tab, url_of(long_log, "--capacity", "125MiB")) as page:
         yield page
-
-
-def go_to_step(page, step):
-    page.focus("#step")
-    page.keyboard.press("Control+a")
-    page.keyboard.type(str(step))
-    page.keyboard.press("Enter")
 
 
 def in_step(step):

@@ -4,6 +4,7 @@ from streamprof.base.text import printable, shorten
 from streamprof.base.units import plural
 from streamprof.compare.job import Rank, Ranks
 from streamprof.render.report.limits import Data
+from streamprof.render.report.status import status_data
 from streamprof.render.svg.job import ranks_svg
 from streamprof.render.text import job as words
 from streamprof.render.text.summary import INCOMPLETE
@@ -20,22 +21,28 @@ def by_urgency(result: Ranks) -> list[Rank]:
     return list({rank.file: rank for rank in ranks}.values())
 
 
+def _status(rank: Rank) -> Data:
+    status = status_data(rank.state, rank.activity)
+    marks = ["out of memory"] * bool(rank.oom_count) + ["incomplete"] * (not rank.complete)
+    return status | {"words": ", ".join([status["words"] or "no recorded end", *marks])}
+
+
 def job_data(result: Ranks, title: str, running: bool = False) -> Data:
-    has_ranks = bool(result.ranks)
     warnings = [*[INCOMPLETE] * (not result.complete), *result.warnings[:_WARNINGS]]
     width = 300 if len(result.ranks) <= 1000 else 60
     return {
         "title": printable(title),
         "overview": plural(len(result.ranks), "rank"),
-        "headlines": list(map(printable, words.headlines(result, running) if has_ranks else ())),
+        "headlines": list(map(printable, words.headlines(result, running))),
         "lines": list(map(printable, words.excess_lines(result))),
         "warnings": list(map(printable, warnings)),
-        "picture": ranks_svg(result, running) if has_ranks else None,
+        "picture": ranks_svg(result, running),
+        "urgent": printable(by_urgency(result)[0].file),
         "ranks": [
             {
                 "rank": rank.rank,
                 "file": printable(rank.file),
-                "status": words.status(rank),
+                "status": _status(rank),
                 "peak": rank.peak_bytes,
                 "live": rank.live_bytes,
                 "reserved": rank.reserved_bytes,
@@ -44,6 +51,6 @@ def job_data(result: Ranks, title: str, running: bool = False) -> Data:
                 "findings": [printable(shorten(each, width)) for each in rank.findings[:_FINDINGS]],
                 "findingCount": len(rank.findings),
             }
-            for rank in by_urgency(result)
+            for rank in result.ranks
         ],
     }

@@ -56,7 +56,7 @@ function figures({ name, peak, reserved, capacity, model, liveBytes, phases }) {
       figure(`Peak on ${name}`, peak.bytes),
       reserved && figure("Reserved at most", reserved.peakBytes),
       capacity > 0 && figure(model || "Capacity", capacity),
-      figure(isGrowing() ? "Live now" : "Live at the end", liveBytes),
+      figure(state.page.server?.status ? "Live at the last event" : "Live at the end", liveBytes),
     ),
     muted(`${peak.exact} bytes in ${plural(peak.count, "tensor")} ${peak.place}`),
     peak.preexistingBytes > 0 &&

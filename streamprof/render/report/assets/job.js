@@ -1,5 +1,6 @@
 // The ranks of a job. A click on one opens its report below them.
 
+const RANKS_AT_A_GLANCE = 8;
 const RANK_COLUMNS = [
   ["rank", "count"],
   ["state", "text"],
@@ -22,11 +23,21 @@ function showRank(file) {
   askAtOnce();
 }
 
+function rankState(status) {
+  const isGrave =
+    ["silent", "failed"].includes(status.state) || status.words.includes("out of memory");
+  return element(
+    "span",
+    { class: isGrave && "over" },
+    isOutdated(status) && "last seen: ",
+    status.words,
+  );
+}
+
 function rankRow({
   rank,
   file,
   status,
-  job,
   peak,
   live,
   reserved,
@@ -44,7 +55,7 @@ function rankRow({
   const found = findings.join("; ") + (rest > 0 ? `; and ${rest} more` : "");
   const row = [
     { value: rank, content: open },
-    job ? present([statusWords(job, true), status]).join(", ") : status,
+    { value: status.words, content: () => rankState(status) },
     ...[peak, live, reserved, step],
     found && { value: found, content: () => element("span", { class: "over" }, found) },
     ...[device, file],
@@ -52,12 +63,31 @@ function rankRow({
   return Object.assign(row, { mark: file === state.rank && "chosen" });
 }
 
+/** In a list that is too long to see whole, the ranks that need a look are named above it. */
+function ranksInTrouble(ranks) {
+  const troubled = ranks.filter(
+    ({ findingCount, status }) => findingCount || ["silent", "failed"].includes(status.state),
+  );
+  const one = ({ rank, file, findings, status }) =>
+    paragraph(
+      link(`trouble ${file}`, () => showRank(file), `rank ${rank}`),
+      ": ",
+      findings[0] ?? rankState(status),
+    );
+  const rest = troubled.length - TOP_HOLDERS;
+  return (
+    ranks.length > RANKS_AT_A_GLANCE && [
+      troubled.slice(0, TOP_HOLDERS).map(one),
+      rest > 0 && muted(`and ${plural(rest, "more rank")} to look at`),
+    ]
+  );
+}
+
 function renderRankTitle() {
   const row = openRank();
-  byId("rank-title").hidden = state.rank === null;
   if (!row) return refill(byId("rank-title"), `${state.rank} is no longer part of the job.`);
   const absent = state.page.server
-    ? (state.page.server.trouble ?? "Opening it…")
+    ? state.page.server.trouble || "Opening it…"
     : [
         "This page has no room for its report: ",
         element("code", {}, `streamprof report ${shellWord(row.path)}`),
@@ -66,38 +96,35 @@ function renderRankTitle() {
     byId("rank-title"),
     element("h2", {}, `Rank ${row.rank}`),
     muted(state.data ? `${row.file}: ${state.data.overview}` : absent),
-    row.job && paragraph(statusWords(row.job)),
+    paragraph(rankState(row.status), row.status.scope && `, in ${row.status.scope}`),
   );
 }
 
 function renderJob() {
   const { job } = state.page;
   byId("job").hidden = !job;
+  byId("rank-title").hidden = !job || state.rank === null;
   if (!job) return;
+  const lines = (texts, attributes = {}) =>
+    element(
+      "div",
+      {},
+      texts.map((text) => element("p", attributes, text)),
+    );
   refill(
     byId("job"),
     element("h2", {}, "Ranks"),
-    element(
-      "div",
-      {},
-      job.ranks.length
-        ? job.headlines.map((line) => paragraph(line))
-        : paragraph("Waiting for the first rank."),
+    lines(job.warnings, { class: "banner" }),
+    lines(job.headlines),
+    element("div", {}, ranksInTrouble(job.ranks)),
+    table("ranks", RANK_COLUMNS, job.ranks.map(rankRow)),
+    disclosure(
+      "ranks",
+      Boolean(state.page.server?.following) && state.rank === null,
+      "The ranks over time, and what the worst holds more",
+      picture(job.picture),
+      lines(job.lines, { class: "lines" }),
     ),
-    element(
-      "div",
-      {},
-      job.warnings.map((line) => element("p", { class: "banner" }, line)),
-    ),
-    job.ranks.length > 0 && table("ranks", RANK_COLUMNS, job.ranks.map(rankRow)),
-    job.picture &&
-      disclosure(
-        "ranks",
-        false,
-        "The ranks over time, and what the worst holds more",
-        picture(job.picture),
-        job.lines.map((line) => element("p", { class: "lines" }, line)),
-      ),
   );
   renderRankTitle();
 }

@@ -4,10 +4,12 @@ const THEME_KEY = "streamprof-theme";
 
 function chooseReport() {
   const { report, job, server } = state.page;
+  if (job && !server?.following) state.rank ??= job.urgent;
   const data =
     (job ? (server ? server.rank === state.rank && report : openRank()?.report) : report) || null;
-  if (data && state.data && data.start !== state.data.start) Object.assign(state, UNCHOSEN); // a new run
   const devices = data?.devices ?? [];
+  if (devices.length && data.start !== (state.runStart ??= data.start))
+    Object.assign(state, UNCHOSEN, { runStart: data.start });
   state.data = data;
   state.device = devices.find(({ name }) => name === state.deviceName) ?? devices[0];
   state.deviceName = state.device?.name ?? state.deviceName;
@@ -44,12 +46,6 @@ function render() {
   renderTotals();
   renderPinned();
   renderSections();
-}
-
-function show(page) {
-  state.page = page;
-  if (page.job && !page.server?.following) state.rank ??= page.job.ranks[0]?.file ?? null;
-  render();
 }
 
 /** A notebook's frame has no storage. */
@@ -91,6 +87,7 @@ wirePage();
 wireNavigation();
 wirePointer();
 wireTotals();
-show(JSON.parse(byId("data").textContent));
+state.page = JSON.parse(byId("data").textContent);
+render();
 wireServer();
 document.body.dataset.drawn = "true";

@@ -3,57 +3,59 @@
 const POLL_MILLISECONDS = 400;
 const RETRY_MILLISECONDS = 1000;
 const PATIENCE_MILLISECONDS = 8000; // for one answer
-const STATUS_NAMES = {
-  waiting: "Waiting for the log",
-  catching_up: "Catching up",
-  running: "Running",
-  silent: "Silent",
-  ended: "Ended",
-  failed: "Failed",
+
+const server = {
+  isReached: true,
+  heardAt: performance.now(),
+  isPressed: false,
+  isEager: false,
+  wake: () => {},
 };
 
-const server = { isReached: true, heardAt: performance.now(), wake: () => {}, isPressed: false };
-
 const isGrowing = () => Boolean(state.page.server?.following);
-const askAtOnce = () => server.wake();
+
+function askAtOnce() {
+  server.isEager = true;
+  server.wake();
+}
 
 function formatAge(seconds) {
   if (seconds < 120) return `${Math.floor(seconds)} s`;
   return seconds < 7200 ? `${Math.floor(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-/** A job's state in words. Where a writer promises no heartbeat, only the age is known. */
-function statusWords({ status, age, progress, scope, hasHeartbeat }, brief = false) {
-  const isOver = status === "ended" || status === "failed";
-  const name = status === "running" && !hasHeartbeat ? null : STATUS_NAMES[status];
-  return present([
-    status === "catching_up" && progress !== null
-      ? `${name}, ${Math.floor(progress * 100)}%`
-      : name,
-    age !== null && !isOver && status !== "catching_up" && `last event ${formatAge(age)} ago`,
-    scope &&
-      status !== "ended" &&
-      (!brief || status === "silent") &&
-      `${status === "running" ? "in" : "last in"} ${scope}`,
-  ]).join(" · ");
+const sentence = (words) => words.charAt(0).toUpperCase() + words.slice(1);
+
+const statusWords = ({ words, scope }) => sentence(words) + (scope && `, in ${scope}`);
+
+/** A state that the tail no longer watches, or that we cannot hear, is only the last one seen. */
+function isOutdated({ state: name }) {
+  const { server: told } = state.page;
+  return (
+    Boolean(told?.status) &&
+    !["ended", "failed"].includes(name) &&
+    !(server.isReached && told.following)
+  );
 }
 
 function renderStatus() {
-  const { job, following } = state.page.server ?? {};
-  byId("status").hidden = !job;
+  const { status } = state.page.server ?? {};
+  byId("status").hidden = !status;
   byId("link").hidden = !state.page.server;
-  const lost = `No link to the server for ${formatAge((performance.now() - server.heardAt) / 1000)}`;
-  const link = server.isReached
-    ? "Connected"
-    : following
-      ? `${lost}; reconnecting`
-      : "The server has stopped";
-  refill(byId("link"), link);
-  byId("link").dataset.state = server.isReached ? "connected" : following ? "lost" : "stopped";
-  if (!job) return;
-  const isStale = !server.isReached && following;
-  refill(byId("status"), isStale && "Last seen: ", statusWords(job));
-  byId("status").dataset.state = isStale ? "stale" : job.status;
+  const isOver =
+    status && !state.page.server.following && ["ended", "failed"].includes(status.state);
+  const link = server.isReached ? "connected" : isOver ? "stopped" : "lost";
+  const silence = formatAge((performance.now() - server.heardAt) / 1000);
+  const words = {
+    connected: "Connected",
+    stopped: "The server has stopped",
+    lost: `No link to the server for ${silence}; reconnecting`,
+  };
+  refill(byId("link"), words[link]);
+  byId("link").dataset.state = link;
+  if (!status) return;
+  refill(byId("status"), isOutdated(status) && "Last seen: ", statusWords(status));
+  byId("status").dataset.state = isOutdated(status) ? "outdated" : status.state;
 }
 
 async function ask(route, query) {
@@ -70,26 +72,39 @@ const pause = (milliseconds) =>
     setTimeout(resolve, milliseconds);
   });
 
+/** The answer has only the parts that are new. */
+function update(answer) {
+  const before = state.page;
+  const isRedrawn = (answer.report ?? null) !== null || ("report" in answer && before.report);
+  selection.protects = true;
+  state.page = { ...before, ...answer };
+  if (
+    isRedrawn ||
+    Boolean(before.job) !== Boolean(state.page.job) ||
+    before.server.rank !== state.page.server.rank
+  )
+    render();
+  else {
+    renderStatus();
+    renderJob();
+  }
+  selection.protects = false;
+}
+
 /** It never gives up, since a tail that has stopped may be started again. */
 async function follow() {
   for (;;) {
-    await pause(server.isReached ? POLL_MILLISECONDS : RETRY_MILLISECONDS);
+    if (!server.isEager) await pause(server.isReached ? POLL_MILLISECONDS : RETRY_MILLISECONDS);
+    server.isEager = false;
     if (document.hidden) continue;
     const { rank } = state;
-    const isCurrent = !state.page.job || rank === state.page.server.rank;
-    const page = await ask("page.json", {
-      after: isCurrent ? state.page.server.edition : null,
-      rank,
-    }).catch(() => false);
-    server.isReached = page !== false;
+    const answer = await ask("page.json", { ...state.page.server.editions, rank }).catch(
+      () => null,
+    );
+    server.isReached = answer !== null;
     if (server.isReached) server.heardAt = performance.now();
-    // Nothing moves between a press and its click, or under a drag. The next answer is newer anyway.
-    if (server.isPressed) continue;
-    selection.protects = true;
-    if (page && rank === state.rank && (page.report || page.job)) show(page);
-    else if (page && rank === state.rank) state.page.server = page.server;
-    renderStatus();
-    selection.protects = false;
+    // Nothing moves between a press and its click, or under a drag.
+    if (!server.isPressed && rank === state.rank) update(answer ?? {});
   }
 }
 
@@ -140,6 +155,7 @@ function wireServer() {
   );
   for (const type of ["pointerup", "pointercancel", "blur"])
     addEventListener(type, () => setTimeout(() => (server.isPressed = false)));
+  addEventListener("pointermove", (event) => (server.isPressed &&= event.buttons > 0));
   document.addEventListener("visibilitychange", askAtOnce);
   document.addEventListener("selectionchange", () => {
     if (!selection.hasHeldBack || !getSelection().isCollapsed) return;

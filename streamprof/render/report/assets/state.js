@@ -4,6 +4,7 @@ const state = {
   page: null, // all that came from the file or the server
   rank: null,
   data: null, // the report on show
+  runStart: null, // it tells a new run in the same file
   device: null,
   deviceName: null,
   fetched: null, // tensors that the server gave for a zoom

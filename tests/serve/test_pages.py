@@ -1,0 +1,223 @@
+"""The pages that have a server, in both browsers."""
+
+import shlex
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import pytest
+
+from streamprof.export.report import Wishes
+from streamprof.handlers import detail
+from streamprof.readers.io.source import ReadOptions
+from streamprof.serve.report import ReportSite, served_run
+from streamprof.serve.site import listening
+from tests.browser import (
+    BROWSERS,
+    browser_tab,
+    drag,
+    go_to_step,
+    hover,
+    plot_point,
+    totals,
+    visiting,
+)
+from tests.render import runs
+from tests.render.runs import MIB, MS, table_rows
+from tests.serve.servers import append, serving_command
+from tests.support import STREAMPROF, write_log
+
+END = {"ev": "session_end", "t": 10**12, "status": "success"}
+in_one_browser = pytest.mark.parametrize("tab", BROWSERS[:1], indirect=True)
+
+
+@pytest.fixture(scope="module", params=BROWSERS)
+def tab(request):
+    with browser_tab(request.param) as tab:
+        yield tab
+
+
+@contextmanager
+def tail_page(tab, target, *flags):
+    with (
+        serving_command("tail", target, "--every", "50ms", *flags) as (url, process),
+        visiting(tab, url, loses_server=True) as page,
+    ):
+        yield page, process
+
+
+def wait_for_text(page, selector, text):
+    page.wait_for_selector(f"{selector} >> text={text}")
+
+
+def produce(number, size=1024, **more):
+    made = {"ev": "produce", "t": number * MS, "id": number, "size": size, "name": f"t{number}"}
+    return made | {"addr": 2**30 + number * 1024} | more
+
+
+def test_a_served_report_draws_any_step_in_full(tab, tmp_path, monkeypatch):
+    monkeypatch.setattr(detail, "CHANGES", 600)
+    log, site = write_log(tmp_path / "log", runs.training(40)), ReportSite()
+    with served_run(str(log), Wishes(ReadOptions())) as run, listening(site, "127.0.0.1", 0, ()):
+        site.runs[None] = run
+        with visiting(tab, site.url) as page:
+            assert "step 30" not in page.inner_text("#windows")
+            go_to_step(page, 30)
+            wait_for_text(page, "#coverage", f"All {runs.PARAMETERS + runs.LAYERS + 31} tensors")
+            page.mouse.click(*plot_point(page, 0.3, 0.02))
+            assert "step 30, forward" in page.inner_text("#totals-title")
+            shown = totals(page, "line")
+            assert shown == table_rows(log, *shlex.split(page.inner_text("#totals-command"))[3:])
+            page.click("#reset")
+            wait_for_text(page, "#coverage", f"All {runs.PARAMETERS + 40 * 101:,} tensors")
+
+
+def test_an_update_disturbs_nothing_that_the_user_does(tab, tmp_path):
+    log = tmp_path / "log"
+    total = 0
+
+    def grow(*records):
+        """Returns once the page shows them."""
+        nonlocal total
+        total += len(records)
+        append(log, *records)
+        wait_for_text(page, "#overview", f"{total} events")
+
+    with tail_page(tab, log) as (page, process):
+        wait_for_text(page, "#status", "Waiting")
+        grow(produce(0), produce(1), produce(100))
+        wait_for_text(page, "#status", "/^Last event \\d.* ago$/")  # no heartbeat is promised
+
+        page.click("#picture [value=addresses]")
+        drag(page, (0.2, 0.98), (0.6, 0.75))
+        assert "t0" in hover(page, 0.5, 0.5)
+        page.mouse.click(*plot_point(page, 0.5, 0.5))
+        assert "still live" in page.inner_text("#pinned")
+        page.evaluate("getSelection().selectAllChildren(document.querySelector('#figures p'))")
+        selected = page.evaluate("getSelection().toString()")
+        assert "3,072 bytes" in selected
+
+        freed = {"ev": "release", "t": 200 * MS, "id": 0}
+        again = produce(300, id=0, name="same id", addr=2**30)
+        grow(produce(150, MIB, addr=0), freed, again, produce(900, 2**30, device="cuda:0"))
+        assert page.evaluate("getSelection().toString()") == selected
+        assert page.input_value("#device") == "cpu"
+        assert "t0" in hover(page, 0.5, 0.5)
+        pinned = page.inner_text("#pinned")
+        assert ("t0" in pinned, "200 ms, from" in pinned, "still live" in pinned) == (
+            True,
+            True,
+            False,
+        )
+        page.evaluate("getSelection().removeAllRanges()")
+        wait_for_text(page, "#figures", f"{MIB + 3072:,} bytes")
+
+        page.click("#unpin")
+        page.click("#at-peak")
+        page.hover("#holders >> text=t150")
+        page.mouse.down()
+        append(log, produce(950, 2 * MIB))
+        page.wait_for_timeout(1000)
+        page.mouse.up()
+        assert page.inner_text("#filter").startswith("t150")
+
+        append(log, END)
+        wait_for_text(page, "#status", "Ended")
+        assert process.wait(60) == 0
+        wait_for_text(page, "#link", "The server has stopped")
+
+
+def test_the_page_reconnects_to_a_tail_that_is_started_again(tab, tmp_path):
+    log = write_log(tmp_path / "log", runs.training(12))
+    with tail_page(tab, log, "--capacity", "90MiB") as (page, process):
+        wait_for_text(page, "#findings", "Leak")
+        assert "full in" in page.get_attribute("#overview-plot", "aria-label")
+        page.click("#step-before")
+        step = page.input_value("#step")
+        process.terminate()
+        wait_for_text(page, "#link", "reconnecting")
+        assert page.inner_text("#status").startswith("Last seen")
+        append(log, produce(70_000, 2**30, device="cuda:0"))
+        with serving_command("tail", log, port=urlsplit(page.url).port):
+            wait_for_text(page, "#figures", "1.04 GiB")
+            assert page.inner_text("#link") == "Connected"
+            assert page.inner_text("#status").startswith("Last event")
+            assert page.input_value("#step") == step
+
+
+@contextmanager
+def running(*command, **options):
+    pytest.importorskip("torch")
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, **streams, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+STUCK = """
+import time, torch
+class Stuck(torch.nn.Module):
+    def forward(self, x):
+        self.kept = x.repeat(1000)
+        time.sleep(600)
+Stuck()(torch.ones(1000))
+"""
+
+
+@in_one_browser
+def test_a_recorded_job_that_is_killed_falls_silent_with_its_scope(tab, tmp_path):
+    (tmp_path / "job.py").write_text(STUCK)
+    log = tmp_path / "log.jsonl"
+    with (
+        running(*STREAMPROF, "run", "-o", log, tmp_path / "job.py") as job,
+        tail_page(tab, log) as (page, _),
+    ):
+        wait_for_text(page, "#figures", "4,004,000 bytes")
+        wait_for_text(page, "#status", "/^Running, last event .* in Stuck$/")
+        job.kill()
+        wait_for_text(page, "#status", "/^SILENT for .* in Stuck, last event .* ago$/")
+        assert page.inner_text("#link") == "Connected"
+        assert "4,004,000 bytes" in page.inner_text("#figures")
+
+
+RANKS = """
+import os, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+optimizer, kept = torch.optim.SGD(model.parameters(), lr=0.1), []
+for _ in range(30):
+    model(torch.ones(64)).sum().backward()
+    optimizer.step()
+    if dist.get_rank() == 1:
+        kept.append(torch.ones(250_000))
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.05)
+late = torch.ones(10_000_000)
+dist.destroy_process_group()
+"""
+
+
+@in_one_browser
+def test_a_rank_of_a_torchrun_job_opens_live(tab, tmp_path, monkeypatch):
+    (tmp_path / "job.py").write_text(RANKS)
+    (logs := tmp_path / "logs").mkdir()
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    recorded = ["-m", "streamprof", "run", tmp_path / "job.py", tmp_path / "go on"]
+    with running(*torchrun, *recorded, cwd=logs), tail_page(tab, logs) as (page, _):
+        wait_for_text(page, "#job tbody tr:nth-child(2)", "Leak of 977 KiB a step")
+        first = page.inner_text("#job tbody tr")
+        assert ("running" in first, "Leak" in first) == (True, False)
+        page.click("#job tbody >> text='rank 1'")
+        wait_for_text(page, "#findings", "Leak of 977 KiB a step")
+        wait_for_text(page, "#holders", "28.6 MiB")
+        (tmp_path / "go on").touch()
+        wait_for_text(page, "#holders", "38.1 MiB")
+        assert totals(page, "line") == table_rows(logs / "streamprof.rank1.jsonl", "--by", "line")
