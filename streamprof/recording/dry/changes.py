@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList, Sequential
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
@@ -56,9 +57,11 @@ class Changes(Watcher):
         self._code: dict[str, str] = {}
         self._ruled_out: set[str] = set()
         self._seen: weakref.WeakSet[Module] = weakref.WeakSet()
+        self._parents: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._autocast: torch.autocast | None = None
         self._under_trainer = False
         progress.watchers.append(self)
+        register_module_module_registration_hook(self._adopted)
         when_imported("transformers.training_args", self._watch_training_arguments)
         self._rule_out(torch.utils.checkpoint, "_get_autocast_kwargs", "checkpointing")
         scaler_is_used = torch.amp.GradScaler, "_lazy_init_scale_growth_tracker"
@@ -113,11 +116,24 @@ class Changes(Watcher):
 
     def model_called(self, model: Module, inputs: list[Any]) -> None:
         if model not in self._seen:
-            self._seen.add(model)
-            self._meet(model, inputs)
+            root = self._root_of(model)
+            self._seen.update(root.modules())
+            self._meet(root, inputs)
         if "precision" in self._wanted and self._autocast is None:
             self._autocast = torch.autocast("cuda", torch.bfloat16)
             self._autocast.__enter__()
+
+    def _root_of(self, module: Module) -> Module:
+        """Its parts are called without it by `model.forward(...)`, or by a `training_step`."""
+        path = [module]
+        while (parent := self._parents.get(id(path[-1]))) is not None and parent not in path:
+            if path[-1] not in parent.children():
+                break
+            path.append(parent)
+        return path[-1]
+
+    def _adopted(self, parent: Module, name: str, child: Module | None) -> None:
+        self._parents[id(child)] = parent
 
     def model_returned(self) -> None:
         if not torch.is_grad_enabled():

@@ -15,18 +15,22 @@ from streamprof.recording.dry.patching import around, replace, returning
 Original = Callable[..., Any]
 
 
-class _NoGrad:
-    """In inference mode, composite operators would reach the mode whole, their insides unseen."""
+class InferenceMode:
+    """Only `no_grad`, or composite operators would reach the mode whole, their insides unseen."""
+
+    is_on = False
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
 
     def __enter__(self) -> None:
-        self._outer = torch.is_grad_enabled()
+        self._outer = torch.is_grad_enabled(), InferenceMode.is_on
+        InferenceMode.is_on = self._enabled
         torch._C._set_grad_enabled(not self._enabled)
 
     def __exit__(self, *_: object) -> None:
-        torch._C._set_grad_enabled(self._outer)
+        torch._C._set_grad_enabled(self._outer[0])
+        InferenceMode.is_on = self._outer[1]
 
 
 def _compile(model: Any = None, **_: Any) -> Any:
@@ -37,7 +41,7 @@ def _compile(model: Any = None, **_: Any) -> Any:
 
 
 def install(switch_on: Callable[[], None]) -> None:
-    replace(torch._C, _InferenceMode=_NoGrad)
+    replace(torch._C, _InferenceMode=InferenceMode)
     replace(torch, compile=_compile, _nested_tensor_from_mask_left_aligned=returning(False))
     replace(torch.nn.Module, compile=lambda module, *_, **__: _compile() and None)
 

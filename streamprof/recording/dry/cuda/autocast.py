@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
+from streamprof.recording.dry.eager import InferenceMode
 from streamprof.recording.dry.hollow.calls import tensors_in
 from streamprof.recording.dry.hollow.storage import on_gpu
 from streamprof.recording.dry.patching import around
@@ -79,7 +80,8 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     if not _is_eligible(value) or value.dtype is dtype:
         return value
     is_weight = value.dtype is torch.float32 and value.requires_grad and value.is_leaf
-    if not is_weight or value._is_view() or not torch.is_autocast_cache_enabled():
+    caches = torch.is_autocast_cache_enabled() and not InferenceMode.is_on
+    if not is_weight or value._is_view() or not caches:
         return value.to(dtype)
     if id(value) not in _cast_weights:
         _cast_weights[id(value)] = value, value.to(dtype)
