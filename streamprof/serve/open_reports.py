@@ -26,7 +26,7 @@ OPEN_CHANGES = 20_000  # births and frees in a window of detail, of a log or a r
 _JOB_CHANGES = 64_000  # shared by all other ranks
 _FORGET_SECONDS = 10.0  # after a page last asked
 _FIRST_WAIT_SECONDS = 1.5
-_WORK_SHARE = 1 / 8  # of the tail's time, for taking reports; drawing them up takes twice that
+_WORK_SHARE = 1 / 5  # of the tail's time, for taking reports and drawing them up
 
 
 class Source(NamedTuple):
@@ -46,11 +46,15 @@ class Edition:
         self.id = os.urandom(6).hex()
         self.version = version
         self.trouble = trouble
+        self.seconds = 0.0  # that drawing it up took
         self._report = report
 
     @cached_property
     def data(self) -> Data | None:
-        return page_data(self._report) if self._report else None
+        began = time.thread_time()
+        data = page_data(self._report) if self._report else None
+        self.seconds = time.thread_time() - began
+        return data
 
 
 class OpenReports:
@@ -105,7 +109,8 @@ class OpenReports:
             self._editions = {k: each for k, each in self._editions.items() if k in self._asked}
             self._sources, self._is_final = sources, final
             share = min(_JOB_CHANGES // max(len(sources), 1), OPEN_CHANGES)
-            is_due = final or now >= self._due
+            is_due, began = final or now >= self._due, time.thread_time()
+            drawing = sum(edition.seconds for edition in self._editions.values())
             for key, source in sources.items():
                 if source.follower:
                     changes = OPEN_CHANGES if key in self._asked else share
@@ -113,7 +118,7 @@ class OpenReports:
                 if key in self._asked and (is_due or key not in self._editions):
                     self._renew(key, source)
             if is_due:
-                self._due = now + (time.monotonic() - now) / _WORK_SHARE
+                self._due = now + (time.thread_time() - began + drawing) / _WORK_SHARE
 
     def _renew(self, key: str | None, source: Source) -> None:
         path, follower = source

@@ -41,11 +41,11 @@ const link = (key, click, label, title) => button(key, click, label, { class: "l
 const opened = new Map();
 
 function disclosure(key, openAtFirst, summary, ...content) {
-  const toggle = (event) => opened.set(key, event.target.open);
+  const click = (event) => opened.set(key, !event.currentTarget.parentNode.open);
   return element(
     "details",
-    { open: (opened.get(key) ?? openAtFirst) && "", toggle },
-    element("summary", { "data-key": key }, summary),
+    { open: (opened.get(key) ?? openAtFirst) && "" },
+    element("summary", { "data-key": key, click }, summary),
     content,
   );
 }
