@@ -50,7 +50,7 @@ def other_rank(line):
 @pytest.mark.parametrize(
     "changed",
     [
-        lambda: LOG.replace("\n", "\r\n"),
+        lambda: LOG.replace("\n", "\r\n").replace(" ", "\N{NO-BREAK SPACE}"),
         lambda: "50%|#####     | 1/2\r" * 150_000 + LOG,  # past the head, and in one line
         lambda: LOG + "step 5 loss 2.25\n" * 100_000,
         lambda: LOG + LOG.splitlines()[-1],  # as a launcher repeats it
@@ -62,7 +62,15 @@ def other_rank(line):
             line + other_rank(line) * ("File" in line) for line in LOG.splitlines(keepends=True)
         ),
     ],
-    ids=["crlf", "long before", "long after", "repeated", "coloured", "wrapped", "interleaved"],
+    ids=[
+        "copied from a page",
+        "long before",
+        "long after",
+        "repeated",
+        "coloured",
+        "wrapped",
+        "interleaved",
+    ],
 )
 def test_a_log_as_users_have_it_gives_the_same_finding(tmp_path, changed):
     clean, path = finding_of(CASES / "kind_oom_torch_2.txt"), saved(tmp_path, changed())

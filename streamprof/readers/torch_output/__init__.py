@@ -41,15 +41,20 @@ def recognise(head: bytes) -> bool:
         return False
     if not _HINT.search(head):
         return False
-    text = head.decode(errors="replace")
+    text = _plain(head.decode(errors="replace"))
     return bool(TITLE.search(text) or next(find_ooms(text), None))
+
+
+def _plain(text: str) -> str:
+    """Without a terminal's colours, and the hard spaces of text that was copied from a page."""
+    return _COLOUR.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _reports(blocks: Blocks) -> Iterator[Failure | Summary]:
     """Looks at each stretch of text once, with what lies before and after it in view."""
     text, done = "", 0
     for piece in codecs.iterdecode(blocks, "utf-8", "replace"):
-        text += _COLOUR.sub("", piece)
+        text += _plain(piece)
         if len(text) - done > 4 * _BEFORE:
             yield from _reports_in(text, done, len(text) - _AFTER)
             text, done = text[-_AFTER - _BEFORE :], _BEFORE

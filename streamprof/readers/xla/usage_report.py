@@ -113,7 +113,7 @@ def _reconciled(space: _Space, total: int) -> list[_Allocation]:
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
-    spaces = _spaces(source.read_all(MAX_BYTES).decode(errors="replace"))
+    spaces = _spaces(source.read_all(MAX_BYTES).decode(errors="replace").replace("\r", "\n"))
     space = spaces.get(options.memory_space)
     if space is None or space.total is None:
         known = ", ".join(str(number) for number, each in spaces.items() if each.total is not None)
