@@ -3,35 +3,34 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from streamprof.base.errors import StreamprofError
 from streamprof.base.version import GENERATOR
 from streamprof.cli.process import drop_lost_output, prepare, tidy_exit_on_signals
 from streamprof.render.text.terminal import say, tell
 
-COMMANDS = (
-    "fit",
-    "run",
-    "tail",
-    "replay",
-    "diagnose",
-    "report",
-    "tensors",
-    "flow",
-    "ops",
-    "heap",
-    "plan",
-    "simulate",
-    "diff",
-    "check",
-    "ranks",
-    "runs",
-    "export",
-)
+QUESTIONS = {
+    "Will it fit?": ("fit", "runs", "heap", "plan"),
+    "Why did it crash?": ("diagnose", "replay", "report", "ranks", "simulate"),
+    "Where is the leak?": ("run", "tensors", "diff", "check"),
+    "How is my job doing?": ("tail",),
+    "Other views": ("flow", "ops", "export"),
+}
+COMMANDS = tuple(name for names in QUESTIONS.values() for name in names)
 _INTERRUPTED = 130
+
+
+class _ByQuestion(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for question, names in QUESTIONS.items():
+            formatter.write(f"\n{question}\n")
+            with formatter.indentation():
+                formatter.write_dl([(n.ljust(width), self.commands[n].short_help) for n in names])
 
 
 def _show_version(asked: bool) -> None:
@@ -52,6 +51,7 @@ def _root(
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         callback=_root,
+        cls=_ByQuestion,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
