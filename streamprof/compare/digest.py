@@ -70,6 +70,8 @@ class Digest(Struct):
     curve: Timeline  # only `max` is filled
     packed_peak: bytes  # compressed, since of a thousand ranks only two are ever opened
     moments: dict[str, list[int]] = {}  # by phase, the live bytes after each birth; for a sweep
+    sampled: bool = False
+    counted_bytes: int | None = None
 
     def holdings(self) -> Peak:
         return msgspec.json.decode(zlib.decompress(self.packed_peak), type=Peak)
@@ -130,6 +132,8 @@ def digest_of(path: str | Path, snapshot: Snapshot, wanted_device: str | None = 
         fingerprint=trace_fingerprint(path, snapshot),
         source=snapshot.source,
         measure=snapshot.measure,
+        sampled=snapshot.sampled,
+        counted_bytes=device.counted.bytes if device.counted else None,
         rank=snapshot.rank,
         world_size=snapshot.world_size,
         session=snapshot.session,

@@ -60,6 +60,8 @@ class Rank(Struct):
     steps_to_oom: int | None = None  # the fewest that any leak leaves
     state: State | None = None  # known once the session has ended, and always under `tail`
     activity: Activity | None = None
+    sampled: bool = False  # only some steps were recorded in full
+    counted_bytes: int | None = None  # the latest reading of the device's own counter
 
 
 class Spread(Struct):

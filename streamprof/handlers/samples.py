@@ -1,13 +1,84 @@
-"""What a log says of a run of which only some steps were recorded in full."""
+"""The devices' own counters, and which steps of a sampled log were recorded in full."""
 
+from collections import deque
+
+from msgspec.structs import replace
+
+from streamprof.base.units import plural
+from streamprof.events import Counters, Sample, Step
+from streamprof.handlers.curve import Curve, int_array
 from streamprof.ledger.handler import Handler
+from streamprof.ledger.live import LiveState
 from streamprof.ledger.session import SessionHandler
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.history import Counted, SampleSpan
+
+MAX_SAMPLES = 200  # the latest
+_POINTS_AT_ONCE = 2048
+
+
+class _Readings:
+    def __init__(self, live: LiveState, first: Counters) -> None:
+        self.latest = first
+        self._curve = Curve(live.clock.start, live.resolution)
+        self._points: list[int] = []  # time, level, and so on
+
+    def add(self, event: Counters) -> None:
+        self.latest = event
+        self._points += (event.t, event.live)
+        if len(self._points) >= _POINTS_AT_ONCE:
+            self._fold()
+
+    def _fold(self) -> None:
+        if self._points:
+            self._curve.add(*int_array(self._points).reshape(-1, 2).T)
+            self._points = []
+
+    def summary(self, now: int) -> Counted:
+        self._fold()
+        return Counted(self.latest.live, self.latest.resident, self._curve.timeline(now))
 
 
 class SamplesHandler(Handler):
-    def __init__(self, session: SessionHandler) -> None:
+    def __init__(self, live: LiveState, session: SessionHandler) -> None:
+        self._live = live
         self._session = session
+        self._readings: dict[str, _Readings] = {}
+        self._samples: deque[SampleSpan] = deque(maxlen=MAX_SAMPLES)
+        self._count = self._steps = 0
+
+    def on_counters(self, event: Counters) -> None:
+        if event.device not in self._readings:
+            self._live.device(event.device)
+            self._readings[event.device] = _Readings(self._live, event)
+        self._readings[event.device].add(event)
+
+    def on_sample(self, event: Sample) -> None:
+        if (running := self._running()) is not None:
+            running.end = self._live.clock.now
+        if event.on:
+            self._count += 1
+            self._samples.append(SampleSpan(event.reason or "", self._live.clock.now))
+
+    def on_step(self, event: Step) -> None:
+        if (running := self._running()) is not None:
+            self._steps += 1
+            running.first_step = event.step if running.first_step is None else running.first_step
+            running.last_step = event.step
+
+    def _running(self) -> SampleSpan | None:
+        return self._samples[-1] if self._samples and self._samples[-1].end is None else None
 
     def report(self, snapshot: Snapshot) -> None:
+        for name, readings in self._readings.items():
+            snapshot.devices[name].counted = readings.summary(snapshot.t)
         snapshot.sampled = self._session.header.sampled
+        if snapshot.sampled:
+            snapshot.samples = [replace(sample) for sample in self._samples]
+            steps = f" of {plural(self._steps, 'step')} in all" if self._steps else ""
+            snapshot.notes.insert(
+                0,
+                f"Figures about tensors come from {plural(self._count, 'sample')}{steps}, so the "
+                "true peak may be higher. What was born between samples counts from the next one, "
+                "as older than the recording. Only the counters cover every step.",
+            )

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 MEASURE = "tensor bytes, without workspace or allocator rounding"
 
+SAMPLED_MEASURE = "tensor bytes in sampled steps only, without workspace or allocator rounding"
 OLDEST_TORCH = "2.10"
 
 recorders: list[Recorder] = []  # those that are running
@@ -78,7 +79,8 @@ class Session:
         rank, world_size = self.rank or (None, None)
         header = Header(LOG_VERSION, self._name, rank, "ns", world_size, None, MEASURE, GENERATOR)
         header.heartbeat_secs = None if self._plain else HEARTBEAT_SECONDS
-        header.sampled = self._light
+        if self._light:
+            header.sampled, header.measure = True, SAMPLED_MEASURE
         rotation = None if file.is_stream else self._rotation
         self._journal = journal = Journal(file, rotation and Parts(file, header, rotation))
         self._pid = os.getpid()

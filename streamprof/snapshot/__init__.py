@@ -14,6 +14,7 @@ from streamprof.events.devices import is_accelerator
 from streamprof.snapshot.device import Device
 from streamprof.snapshot.findings import Check, Finding
 from streamprof.snapshot.first_release import add_causes, checks_of
+from streamprof.snapshot.history import SampleSpan
 from streamprof.snapshot.status import Activity, State
 
 __all__ = ["Device", "Session", "Snapshot", "decode_snapshot"]
@@ -61,6 +62,7 @@ class Snapshot(Struct):
     given_capacity: int | None = None  # by the user
     status: State | None = None  # known once the session has ended, and always under `tail`
     activity: Activity | None = None
+    samples: list[SampleSpan] = []  # the latest
 
     @property
     def is_plan(self) -> bool:

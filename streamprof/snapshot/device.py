@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from streamprof.snapshot.allocator import FailedRequest, Reserved
-from streamprof.snapshot.history import Flow, StepRow, Timeline
+from streamprof.snapshot.history import Counted, Flow, StepRow, Timeline
 from streamprof.snapshot.holdings import Peak, PhasePeak, ScopePeak, TensorInfo
 from streamprof.snapshot.options import Option
 
@@ -32,6 +32,7 @@ class Device(Struct):
     coverage: str | None = None  # "none" or "moment", where its peak was not recorded
     counted_peak: int | None = None  # by the allocator's own counters
     resident_peak: int | None = None  # of the whole process, on the host
+    counted: Counted | None = None
 
     @property
     def unseen_peak(self) -> int | None:

@@ -24,6 +24,24 @@ class StepRow(Struct):
     end_bytes: int
 
 
+class Counted(Struct):
+    """Readings of the allocator's live bytes, or with `resident` of the whole process's memory."""
+
+    bytes: int  # the latest
+    resident: bool
+    timeline: Timeline
+
+
+class SampleSpan(Struct):
+    """A part of a sampled run in which every tensor was followed. `end` is null while it runs."""
+
+    reason: str
+    start: int
+    end: int | None = None
+    first_step: int | None = None
+    last_step: int | None = None
+
+
 class Chunk(Struct, omit_defaults=True):
     """One lifetime of one range of addresses."""
 

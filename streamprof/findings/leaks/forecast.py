@@ -17,6 +17,8 @@ class Forecast(Rule):
             if not leaks:
                 continue
             peak, limit = _step_peak(device), snapshot.capacity_of(name)
+            if snapshot.sampled:
+                peak = device.counted_peak or peak + _unsampled_growth(snapshot, device, leaks)
             lasting = [leak for leak in leaks if leak.peak_after is None]  # no collector frees it
             steps = _steps_left(device, lasting, peak, limit) if limit and lasting else None
             for leak in leaks:
@@ -33,6 +35,15 @@ def _step_peak(device: Device) -> int:
         return max(highs[len(highs) // 20 :], default=device.peak.bytes)
     rows = len(device.steps)
     return max(row.peak_bytes for row in device.steps[min(rows // 2, max(3, rows // 20)) :])
+
+
+def _unsampled_growth(snapshot: Snapshot, device: Device, leaks: Sequence[Finding]) -> int:
+    """What the leaks have added since the last sample, which no step's peak includes."""
+    seen = [sample.last_step for sample in snapshot.samples if sample.last_step is not None]
+    if not seen or not device.steps or snapshot.samples[-1].last_step is None:
+        return 0
+    rate = sum(leak.bytes_per_step or 0 for leak in leaks)
+    return rate * max(device.steps[-1].last_step - seen[-1], 0)
 
 
 def _steps_left(device: Device, leaks: Sequence[Finding], peak: int, capacity: int) -> int:

@@ -14,6 +14,8 @@ _MEANINGS = {
     "peak_bytes": "The most live bytes so far.",
     "reserved_bytes": "Bytes that the allocator holds.",
     "peak_reserved_bytes": "The most that the allocator has held.",
+    "counted_bytes": "Live bytes by the allocator's own count, or on the CPU the process's memory.",
+    "sampled": "1 if the figures about tensors come from some steps only.",
     "steps_to_oom": "Steps until a leak fills the capacity.",
     "status": "1 for the state that the job is in, and 0 for the others.",
     "rank_status": "1 for the state that a rank is in, and 0 for the others.",
@@ -58,13 +60,16 @@ def _add_activity(gauges: _Gauges, labels: dict[str, str], activity: Activity | 
 
 
 def _add_snapshot(gauges: _Gauges, snapshot: Snapshot) -> None:
-    gauges.set({}, events=snapshot.events, findings=len(snapshot.findings))
+    gauges.set(
+        {}, events=snapshot.events, findings=len(snapshot.findings), sampled=snapshot.sampled
+    )
     _add_activity(gauges, {}, snapshot.activity)
     for name, device in snapshot.devices.items():
         gauges.set(
             {"device": name},
             live_bytes=device.live_bytes,
             live_tensors=device.live_count,
+            counted_bytes=device.counted.bytes if device.counted else None,
             peak_bytes=device.peak.bytes,
             reserved_bytes=device.reserved.bytes if device.reserved else None,
             peak_reserved_bytes=device.reserved.peak_bytes if device.reserved else None,
@@ -78,12 +83,13 @@ def _add_snapshot(gauges: _Gauges, snapshot: Snapshot) -> None:
 def _add_job(gauges: _Gauges, job: Ranks) -> None:
     for rank in job.ranks:
         labels = {"rank": str(rank.rank)}
-        gauges.set(labels, events=rank.events, findings=len(rank.findings))
+        gauges.set(labels, events=rank.events, findings=len(rank.findings), sampled=rank.sampled)
         _add_state(gauges, "rank_status", labels, rank.state)
         _add_activity(gauges, labels, rank.activity)
         gauges.set(
             {**labels, "device": rank.device or ""},
             live_bytes=rank.live_bytes,
+            counted_bytes=rank.counted_bytes,
             peak_bytes=rank.peak_bytes,
             reserved_bytes=rank.reserved_now_bytes,
             peak_reserved_bytes=rank.reserved_bytes,

@@ -90,7 +90,10 @@ def timeline_panel(device: Device, axis: TimeAxis, top: float) -> Iterator[str]:
     """Its legend stands in the line above `top`."""
     timeline = device.timeline
     reserved = device.reserved.timeline if device.reserved else None
-    highest = max([*timeline.max, *(reserved.max if reserved else ()), 1])
+    # A process's memory would dwarf its tensors, and says little beside them.
+    counted = device.counted.timeline if device.counted and not device.counted.resident else None
+    curves = [(reserved, svg.RESERVED, "reserved"), (counted, svg.MUTED, "allocator's count")]
+    highest = max([*timeline.max, *(level for c, _, _ in curves if c for level in c.max), 1])
     plot = _Plot(axis, top + HEIGHT, highest + highest // 4 + 1)
     right = axis.left + axis.width
     yield svg.box(axis.left, top, axis.width, HEIGHT, svg.PANEL)
@@ -103,10 +106,11 @@ def timeline_panel(device: Device, axis: TimeAxis, top: float) -> Iterator[str]:
     for colour, _, edge in layers:
         yield plot.area(timeline, edge, colour)
     entries = [(colour, label) for colour, label, _ in layers][:8]
-    if reserved and any(reserved.max):
-        outline = plot.stairs(reserved, reserved.max, from_first_level=True)
-        yield f'<path d="{outline}" fill="none" stroke="{svg.RESERVED}" stroke-width="1.5"/>\n'
-        entries.insert(0, (svg.RESERVED, "reserved"))
+    for curve, colour, label in curves:
+        if curve and any(curve.max):
+            outline = plot.stairs(curve, curve.max, from_first_level=True)
+            yield f'<path d="{outline}" fill="none" stroke="{colour}" stroke-width="1.5"/>\n'
+            entries.insert(0, (colour, label))
     yield svg.legend(axis.left, top - 7, entries)
     yield from _steps(device, plot)
     peak = device.peak

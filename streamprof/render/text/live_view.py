@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING
 from streamprof.base.text import printable
 from streamprof.base.units import format_size, plural
 from streamprof.render.text.status import state_words
-from streamprof.render.text.summary import caveats, devices_by_peak, oom_line, overview
+from streamprof.render.text.summary import (
+    caveats,
+    counter_name,
+    devices_by_peak,
+    oom_line,
+    overview,
+)
 from streamprof.render.text.terminal import say, tell
 from streamprof.snapshot import Device, Snapshot
 
@@ -33,8 +39,12 @@ def sparkline(levels: list[int], width: int) -> str:
     return "".join(_BARS[-(-high * 8 // top)] for high in highs)
 
 
-def _figures(device: Device) -> str:
-    words = f"live {format_size(device.live_bytes)}, peak {format_size(device.peak.bytes)}"
+def _figures(snapshot: Snapshot, device: Device) -> str:
+    words = f"peak {format_size(device.peak.bytes)}"
+    if not snapshot.sampled:
+        words = f"live {format_size(device.live_bytes)}, {words}"
+    elif counted := device.counted:
+        words = f"{counter_name(counted)} {format_size(counted.bytes)}, sampled {words}"
     return words + (f", reserved {format_size(device.reserved.bytes)}" if device.reserved else "")
 
 
@@ -43,7 +53,7 @@ def status_line(snapshot: Snapshot) -> str:
     steps = [device.steps[-1].last_step for _, device in devices if device.steps]
     where = f"[{snapshot.moment(snapshot.t)}] {plural(snapshot.events, 'event')}"
     where += f", step {steps[0]}" if steps else ""
-    parts = [where, *(f"{name}: {_figures(device)}" for name, device in devices)]
+    parts = [where, *(f"{name}: {_figures(snapshot, device)}" for name, device in devices)]
     return " | ".join(filter(None, [*parts, state_words(snapshot.status, snapshot.activity)]))
 
 
@@ -77,11 +87,12 @@ def _screen(snapshot: Snapshot, width: int) -> "RenderableType":
     devices = devices_by_peak(snapshot)
     for position, (name, device) in enumerate(devices):
         step = f", step {device.steps[-1].last_step}" if device.steps else ""
-        figures = row(f"{name}: {_figures(device)}{step}", "bold")
+        figures = row(f"{name}: {_figures(snapshot, device)}{step}", "bold")
         if position and len(devices) > _MOST_CURVES:
             rows.append(figures)
             continue
-        rows += [row(""), figures, row(sparkline(device.timeline.max, min(width, 120)), "blue")]
+        curve = device.counted.timeline if snapshot.sampled and device.counted else device.timeline
+        rows += [row(""), figures, row(sparkline(curve.max, min(width, 120)), "blue")]
         if position == 0 and device.largest:
             rows.append(row(f"largest of {plural(device.live_count, 'live tensor')}:", "dim"))
             rows += [

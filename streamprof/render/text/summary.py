@@ -10,6 +10,7 @@ from streamprof.render.text.custom import custom_lines
 from streamprof.render.text.status import state_words
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.allocator import FailedRequest, Reserved
+from streamprof.snapshot.history import Counted
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Peak
 from streamprof.snapshot.places import place
 from streamprof.snapshot.scope_tree import REST, scope_rows
@@ -25,7 +26,7 @@ def devices_by_peak(snapshot: Snapshot) -> list[tuple[str, Device]]:
     used = [
         (name, device)
         for name, device in snapshot.devices.items()
-        if device.peak.count or device.reserved or device.oom_count
+        if device.peak.count or device.reserved or device.counted or device.oom_count
     ]
     return sorted(used, key=lambda item: (not item[1].oom_count, -item[1].peak.bytes))
 
@@ -107,6 +108,21 @@ def phase_lines(device: Device) -> list[str]:
     return lines
 
 
+def counter_name(counted: Counted) -> str:
+    return "process" if counted.resident else "allocated"
+
+
+def _counted_lines(device: Device) -> list[str]:
+    if device.counted is None:
+        return []
+    highest = device.resident_peak if device.counted.resident else device.counted_peak
+    what = "the whole process" if device.counted.resident else "the allocator, with workspace"
+    return [
+        f"  counted at every step, for {what}: {format_size(highest or 0)} at most, "
+        f"{format_size(device.counted.bytes)} at the end"
+    ]
+
+
 def _reserved_line(reserved: Reserved) -> str:
     words = f"  reserved: {format_size(reserved.peak_bytes)} at most, {format_size(reserved.bytes)}"
     if reserved.largest_free_block is None:
@@ -124,7 +140,8 @@ def _device_lines(snapshot: Snapshot, name: str, device: Device, rows: int) -> l
     peak = device.peak
     where = place(snapshot, peak.t, peak.step, peak.scope, 200)
     exact = f"{peak.bytes:,} bytes{_in_tensors(device, peak.count)}"
-    lines = ["", f"{name}: {peak_words(device)} ({exact}) {where}"]
+    kind = "sampled " if snapshot.sampled else ""
+    lines = ["", f"{name}: {kind}{peak_words(device)} ({exact}) {where}"]
     lines += [f"  {oom_line(snapshot, oom)}" for oom in device.ooms[-1:]]
     if device.oom_count > 1:
         first = snapshot.moment(device.ooms[0].t)
@@ -136,7 +153,8 @@ def _device_lines(snapshot: Snapshot, name: str, device: Device, rows: int) -> l
     if rows:
         lines += phase_lines(device) + holder_lines(peak, rows)
     left = f"{format_size(device.live_bytes)}{_in_tensors(device, device.live_count)}"
-    lines.append(f"  at the end: {left}")
+    lines.append(f"  {'still watched ' if snapshot.sampled else ''}at the end: {left}")
+    lines += _counted_lines(device)
     return lines + ([_reserved_line(device.reserved)] if device.reserved else [])
 
 
