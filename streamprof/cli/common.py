@@ -24,6 +24,7 @@ from streamprof.pipeline.rotation import earlier_parts
 from streamprof.readers.io.source import Progress, ReadOptions
 from streamprof.render.text.terminal import say, tell
 from streamprof.snapshot import Device, Snapshot
+from streamprof.snapshot.anomalies import SAMPLED
 
 OVER_BUDGET = 3
 
@@ -159,6 +160,7 @@ def repairs(snapshot: Snapshot) -> dict[str, Any]:
         "events": snapshot.events,
         "complete": snapshot.complete,
         "anomalies": snapshot.anomalies,
+        "sampled": snapshot.sampled,
     }
 
 
@@ -174,7 +176,8 @@ def wrote(output: Path, snapshot: Snapshot, as_json: bool) -> None:
 
 def warn_of_repairs(snapshot: Snapshot, strict: bool) -> None:
     """Every command ends with this, after it has written its result."""
-    warn(snapshot.warnings, repaired=bool(snapshot.anomalies), strict=strict)
+    warnings = [*snapshot.warnings, SAMPLED] if snapshot.sampled else snapshot.warnings
+    warn(warnings, repaired=bool(snapshot.anomalies), strict=strict)
 
 
 def warn(warnings: Iterable[str], *, repaired: bool, strict: bool) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from streamprof.cli import common
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.anomalies import SAMPLED
 
 Inputs = Sequence[tuple[str, Snapshot]]  # each with the name that the user gave
 
@@ -26,11 +27,13 @@ def repairs(inputs: Inputs) -> dict[str, Any]:
         "events": inputs[0][1].events,
         "complete": all(run.complete for _, run in inputs),
         "anomalies": dict(anomalies),
+        "sampled": any(run.sampled for _, run in inputs),
     }
 
 
 def warn_of_repairs(inputs: Inputs, cautions: Sequence[str], strict: bool) -> None:
     """As `common.warn_of_repairs`, naming the input of each."""
     warnings = [f"{file}: {warning}" for file, run in inputs for warning in run.warnings]
+    warnings += [f"{file}: {SAMPLED}" for file, run in inputs if run.sampled]
     repaired = any(run.anomalies for _, run in inputs)
     common.warn([*warnings, *cautions], repaired=repaired, strict=strict)

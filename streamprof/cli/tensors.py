@@ -115,6 +115,7 @@ def _about(table: TensorTable, plan: Plan) -> dict[str, Any]:
         "events": table.snapshot.events,
         "complete": table.repairs.complete,
         "anomalies": table.repairs.anomalies,
+        "sampled": table.snapshot.sampled,
     }
     if plan.tensors is not None:
         about["rank"] = table.run.rank

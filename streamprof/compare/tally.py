@@ -9,12 +9,14 @@ from streamprof.base.errors import InputError
 from streamprof.base.text import shorten
 from streamprof.base.units import plural
 from streamprof.compare.digest import Unreadable
+from streamprof.snapshot.anomalies import SAMPLED
 
 
 class Repairs(Protocol):
     complete: bool
     anomalies: dict[str, int]
     warnings: list[str]
+    sampled: bool
 
 
 class Tally(Struct, kw_only=True):
@@ -34,7 +36,8 @@ class Tally(Struct, kw_only=True):
         self.complete &= repairs.complete
         for name, count in repairs.anomalies.items():
             self._add(name, count)
-        self.warnings += [f"{file}: {text}" if file else text for text in repairs.warnings]
+        texts = [*repairs.warnings, SAMPLED] if repairs.sampled else repairs.warnings
+        self.warnings += [f"{file}: {text}" if file else text for text in texts]
 
     def guessed(self, name: str, count: int, text: str) -> None:
         if count:

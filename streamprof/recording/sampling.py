@@ -11,6 +11,7 @@ BYTES_PER_TICK = 3500  # with a reading's own lines, under 4 KiB
 FREE_BYTES = 2**20
 ROUTINE_SECONDS = 30.0
 
+_COUNT_SECONDS = 10.0  # between routine counts, which may take a third of the time budget
 _FREE_READING_SECONDS = 0.3
 _SETTLING = 4  # readings; growth is a rise in the lowest of so many
 _LEAST_GROWTH = 2**18
@@ -110,23 +111,22 @@ class Schedule:
         self._counted: int | None = None  # the most bytes in tensors so far
         self._rises = 0
         self._recount_at: int | None = 2 * _SETTLING
-        self._last_count = self._last_sample = perf_counter()
+        self._last_sample = perf_counter()
+        self._next_count = self._last_sample + _COUNT_SECONDS
 
     def wants_count(self) -> bool:
         is_recount = self._recount_at is not None and self.budget.ticks >= self._recount_at
         if is_recount or self.trend.has_grown:
             return self.budget.allows_look(not self.knows_a_leak)
-        return perf_counter() - self._last_count > ROUTINE_SECONDS / 3 and self.budget.allows_look(
-            False
-        )
+        return perf_counter() > self._next_count and self.budget.allows_look(False)
 
-    def counted(self, size: int) -> None:
+    def counted(self, size: int, seconds: float) -> None:
         has_risen = self._counted is not None and size > self._counted
         # A little less may be chance. Far less, and growth starts from there.
         if self._counted is None or has_risen or 10 * size < 9 * self._counted:
             self._counted, self._rises = size, self._rises + 1 if has_risen else 0
         self._recount_at = self.budget.ticks + _SETTLING if has_risen and self._rises < 2 else None
-        self._last_count = perf_counter()
+        self._next_count = perf_counter() + max(_COUNT_SECONDS, 3 * seconds / SHARE_OF_TIME)
         if self.trend.has_grown:
             self.trend.settle(was_alarm=True)
 

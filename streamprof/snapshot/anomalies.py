@@ -8,6 +8,7 @@ from streamprof.snapshot import Snapshot
 
 MAX_KINDS = 100
 MAX_TEXT = 1000
+SAMPLED = "only sampled steps were recorded in full, so figures about tensors may be too low"
 
 
 class Anomalies:

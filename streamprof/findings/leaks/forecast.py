@@ -42,7 +42,7 @@ def _unsampled_growth(snapshot: Snapshot, device: Device, leaks: Sequence[Findin
     seen = [sample.last_step for sample in snapshot.samples if sample.last_step is not None]
     if not seen or not device.steps or snapshot.samples[-1].last_step is None:
         return 0
-    rate = sum(leak.bytes_per_step or 0 for leak in leaks)
+    rate = _rate([leak for leak in leaks if leak.growth and leak.growth.per == "step"])
     return rate * max(device.steps[-1].last_step - seen[-1], 0)
 
 

@@ -220,7 +220,7 @@ class LightRecorder(Recorder):
                 self._journal.add(event)
             self._schedule.knows_a_leak = self._scales.knows_a_leak
         elif self._schedule.wants_count():
-            self._schedule.counted(tensor_bytes())
+            self._schedule.counted(tensor_bytes(), thread_time() - began)
         elif reason := self._schedule.reason_to_sample():
             self._follow_operators(tracer, reason)
             return

@@ -76,6 +76,7 @@ class Site:
     __slots__ = (
         "in_optimizer",
         "in_step_itself",
+        "is_lineless",
         "lines",
         "module",
         "role",
@@ -94,6 +95,7 @@ class Site:
     ) -> None:
         self.module = module
         self.lines = lines
+        self.is_lineless = not lines  # but for the call of the backward pass that it runs in
         self.in_optimizer = in_optimizer
         self.in_step_itself = False  # in the optimizer's own file, as a closure seldom is
         self.under_backward_call = under_backward_call
@@ -182,7 +184,7 @@ class Sites:
         if self._known > MAX_SITES:
             self._forget()
         lines: list[tuple[str, str, int]] = []
-        in_optimizer = in_step_itself = under_backward_call = False
+        in_optimizer = in_step_itself = is_lineless = under_backward_call = False
         role, callee = None, ""
         while frame is not None and frame is not end:
             code = self._codes[id(frame.f_code)] = frame.f_code
@@ -191,6 +193,7 @@ class Sites:
                     role = role or roles.of_line(code, frame.f_lineno or 0)
                 lines.append((code.co_name, code.co_filename, frame.f_lineno or 0))
             elif code is BACKWARD_CALL:
+                is_lineless |= not lines
                 under_backward_call = True
             elif code is _OPTIMIZER_STEP:
                 in_optimizer |= not under_backward_call
@@ -202,6 +205,7 @@ class Sites:
         stack = _shortened([*lines, *outer.lines])
         found = Site(outer.module, stack, in_optimizer, under_backward_call, role)
         found.in_step_itself = in_step_itself
+        found.is_lineless = is_lineless or (outer.is_lineless and not lines)
         return found
 
     def _forget(self) -> None:
@@ -221,6 +225,7 @@ class Sites:
         known = self._calls.get((caller, path))
         if known is None:
             site = Site(path, caller.lines, False, caller.under_backward_call)
+            site.is_lineless = caller.is_lineless
             known = self._calls[caller, path] = site, {}
         if outermost is self._outside.outermost:
             outermost = Pass(vars(module).get("training", False), known[0])

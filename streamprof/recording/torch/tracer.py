@@ -367,7 +367,7 @@ class Tracer:
         module = site.module
         if module and torch.is_grad_enabled():
             call.category = "activation"
-            if not site.lines and (maker := self._nodes.of(node)):  # a GPU's thread has no caller
+            if site.is_lineless and (maker := self._nodes.of(node)):  # the checkpoint's own line
                 site = maker
         elif type(node) is _ACCUMULATE_GRAD:
             parameter = node.variable  # type: ignore[attr-defined]

@@ -60,15 +60,15 @@ class _Scale:
     def retraction(self) -> Keeper:
         return Keeper(self.holding.name, (), bytes_per_step=0, device=self.holding.device)
 
-    def tell(self) -> Keeper | None:
-        if (growth := self._growth()) is None:
+    def tell(self, is_last: bool = False) -> Keeper | None:
+        if (growth := self._growth(is_last)) is None:
             return None
         event = self.told = self.holding.event()
         event.bytes_per_step, event.per = growth
         event.bytes, event.count = self.weights[-1][1], None
         return event
 
-    def _growth(self) -> tuple[int, str] | None:
+    def _growth(self, is_last: bool) -> tuple[int, str] | None:
         """Its rate, if the latest intervals agree on one. A tensor's size varies more by chance."""
         count = 4 if self.holding.is_regrown else 3
         recent = list(self.weights)[-count:]
@@ -79,7 +79,8 @@ class _Scale:
         rates = [(new - old) / (end - start) for (start, old), (end, new) in pairwise(points)]
         if min(rates) <= 0 or max(rates) > 2 * min(rates):
             return None
-        (start, old), (end, new) = points[0], points[-1]
+        # The program's end comes at another place in its loop, so that weight only confirms.
+        (start, old), (end, new) = points[0], points[-2 if is_last else -1]
         return max(round((new - old) / (end - start)), 1), "step" if has_steps else "second"
 
 
@@ -141,7 +142,7 @@ class Scales:
                 scale.weights.append((Moment(step, perf_counter()), weight or 0))
                 if scale.told is not None and weight == scale.weights[-2][1] and scale.is_overdue():
                     yield scale.retraction()
-                elif event := scale.tell():
+                elif scale.told is None and (event := scale.tell(is_last=True)):
                     yield event
 
     def _weight(self, holding: Holding) -> int | None:

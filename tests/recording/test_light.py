@@ -1,0 +1,217 @@
+"""The light mode."""
+
+import collections
+import os
+import signal
+import time
+
+import pytest
+
+from streamprof.recording import record, step
+from tests.recording.recorded import nn, records_of, torch
+from tests.support import cli, cli_process
+
+OUTPUT_BYTES = 256 * 256 * 4
+
+LATE_LEAK = """
+import torch
+from torch import nn
+model = nn.Sequential(nn.Linear(16, 256), nn.ReLU())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+history = {"outputs": []}
+for step in range(1150):
+    output = model(torch.randn(256, 16))
+    output.mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step >= 1000:
+        history["outputs"].append(output.detach())
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.jsonl"
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    """Counters that rise at every reading, since this process's memory has room for any leak."""
+    from streamprof.events import Counters
+
+    levels = iter(range(0, 2**60, 2**24))
+    monkeypatch.setattr(
+        "streamprof.recording.torch.devices.ProcessMemory.read",
+        lambda _: Counters(0, "cpu", next(levels), 0, resident=True),
+    )
+    monkeypatch.setattr("streamprof.recording.sampling.FREE_SECONDS", 3)
+
+
+@pytest.fixture(scope="module")
+def late_leak(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("light")
+    (folder / "train.py").write_text(LATE_LEAK)
+    (folder / "job").mkdir()
+    outcome = cli_process("run", "--light", "-o", "job/run.jsonl", "train.py", cwd=folder)
+    assert outcome.status == 0, outcome.err
+    return folder / "job" / "run.jsonl"
+
+
+def leaks(path):
+    findings = cli("diagnose", path, "--json").json["findings"]
+    return [(f["keeper"], f["bytes_per_step"]) for f in findings if f["kind"] == "leak"]
+
+
+def reasons(path):
+    return [sample["reason"] for sample in records_of(path, "sample") if sample.get("on")]
+
+
+def test_a_leak_after_a_thousand_quiet_steps_is_named_with_its_rate(late_leak):
+    (leak,) = cli("diagnose", late_leak, "--json").json["findings"]
+    assert (leak["keeper"], leak["bytes_per_step"]) == ("history['outputs']", OUTPUT_BYTES)
+    assert leak["stored_at"].endswith("train.py:13")
+    assert "train.py:8 " in leak["line"]
+    assert late_leak.stat().st_size < 1150 * 4096
+
+
+def test_only_the_samples_hold_tensors_and_the_counters_cover_the_rest(late_leak):
+    snapshot = cli("replay", late_leak, "--json", "--strict").json
+    first, *others = snapshot["samples"]
+    assert (first["reason"], first["first_step"], first["last_step"]) == ("early", 0, 1)
+    assert "growth" in [sample["reason"] for sample in others]
+    counted = snapshot["devices"]["cpu"]["counted"]
+    levels = [level for level in counted["timeline"]["max"] if level]
+    assert counted["resident"]
+    assert counted["bytes"] - levels[0] > 140 * OUTPUT_BYTES
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "replay LOG",
+        "diagnose LOG",
+        "ops LOG",
+        "diff LOG LOG",
+        "check LOG --max-peak 100GiB",
+        "ranks JOB",
+        "runs JOB",
+        "flow LOG -o OUT",
+        "report LOG -o OUT",
+        "export LOG --to perfetto -o OUT",
+        "export LOG --to tensorboard -o OUT",
+    ],
+)
+def test_every_output_says_that_it_is_sampled(command, late_leak, tmp_path):
+    places = {"LOG": late_leak, "JOB": late_leak.parent, "OUT": tmp_path / "out"}
+    outcome = cli(*(places.get(word, word) for word in command.split()))
+    assert "sampled steps" in outcome.out + outcome.err
+
+
+def run_steps(path, count, each):
+    with record(path, light=True):
+        for number in range(count):
+            step()
+            each(number, torch.ones(256, 256))
+
+
+@pytest.mark.usefixtures("allocator")
+def test_a_leak_that_skips_the_sampled_steps_is_weighed_all_the_same(path):
+    kept = []
+    run_steps(path, 700, lambda number, tensor: number % 16 == 15 and kept.append(tensor))
+    ((keeper, rate),) = leaks(path)
+    assert keeper.endswith("kept")
+    assert rate == pytest.approx(OUTPUT_BYTES / 16, rel=0.1)
+
+
+@pytest.mark.usefixtures("allocator")
+def test_a_tensor_that_is_regrown_is_a_leak(path):
+    state = {"all": torch.ones(1, 256)}
+    run_steps(path, 90, lambda _, tensor: state.update(all=torch.cat([state["all"], tensor[:4]])))
+    assert leaks(path) == [("state['all']", 4 * 256 * 4)]
+
+
+@pytest.mark.usefixtures("allocator")
+@pytest.mark.parametrize("kind", ["bounded", "trimmed", "cleared"])
+def test_what_fills_up_or_is_cleared_is_no_leak(kind, path):
+    kept = collections.deque(maxlen=60 if kind == "bounded" else None)
+
+    def keep(_, tensor):
+        kept.append(tensor)
+        if len(kept) > 60:
+            kept.popleft() if kind == "trimmed" else kept.clear()
+
+    run_steps(path, 300, keep)
+    assert leaks(path) == []
+
+
+def test_the_mode_is_off_between_samples_and_a_signal_asks_for_one(path):
+    modes = []
+
+    def each(number, _):
+        modes.append(torch._C._len_torch_dispatch_stack())
+        if number == 4:
+            os.kill(os.getpid(), signal.SIGUSR2)
+
+    run_steps(path, 9, each)
+    assert "".join(map(str, modes)) in ("110001100", "110000110")
+    assert reasons(path) == ["early", "signal"]
+    assert len(records_of(path, "counters")) == 8
+    assert signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL
+
+
+def test_a_failure_between_samples_lists_every_live_tensor(path):
+    def work():
+        weight = torch.ones(100, requires_grad=True)
+        for _ in range(4):
+            step()
+        batches = [torch.ones(1000) for _ in range(7)]
+        loss = (weight * 2).exp().sum()  # only the graph holds that result
+        return torch.empty(2**60, dtype=torch.uint8), batches, loss
+
+    with pytest.raises(RuntimeError, match="allocate"), record(path, light=True):
+        work()
+    (failure,) = cli("replay", path, "--json").json["devices"]["cpu"]["ooms"]
+    assert (failure["size"], failure["step"]) == (2**60, 3)
+    assert failure["line"].endswith("(work)")
+    assert failure["live"]["by_name"]["batches[*]"] == 7 * 4000
+    assert failure["live"]["by_name"]["loss.grad_fn"] == 400 + 8  # and the factor
+
+
+def test_cudas_own_call_lists_them_though_the_program_catches_the_exception(path, monkeypatch):
+    observers = []
+    monkeypatch.setattr("streamprof.recording.torch.devices._failure_listeners", [])
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(
+        torch._C, "_cuda_attach_out_of_memory_observer", observers.append, raising=False
+    )
+    with record(path, light=True):
+        for _ in range(4):
+            step()
+        held = torch.ones(321)
+        observers[0](1, 2**21, 2**30, 5)
+        assert [(r["device"], r["size"]) for r in records_of(path, "oom")] == [("cuda:1", 2**21)]
+    assert held.data_ptr() in [tensor["addr"] for tensor in records_of(path, "produce")]
+
+
+@pytest.mark.usefixtures("allocator")
+def test_a_loop_without_steps_is_left_alone_and_its_leak_is_weighed_by_time(path, monkeypatch):
+    monkeypatch.setattr("streamprof.recording.torch.light.STALL_SECONDS", 0)
+    monkeypatch.setattr("streamprof.recording.torch.light.TICK_SECONDS", 0)
+    monkeypatch.setattr("streamprof.recording.torch.recorder.IDLE_FLUSH_SECONDS", 0.02)
+    model, replies = nn.Linear(4, 4), []
+    with record(path, light=True), torch.inference_mode():
+        deadline = time.monotonic() + 100
+        while len(replies) % 50 or '"second"' not in path.read_text():
+            assert time.monotonic() < deadline
+            replies.append(model(torch.ones(4)))
+            time.sleep(0.002)
+        assert torch._C._len_torch_dispatch_stack() == 0
+    assert torch.ones(2).sum() == 2
+    assert [keeper for keeper, _ in leaks(path)] == ["replies"]
+
+
+def test_the_light_mode_takes_no_window(path):
+    assert cli("run", "--light", "--steps", "5", "train.py").status == 2
+    with pytest.raises(ValueError, match="its own steps"):
+        record(path, light=True, steps=5)
