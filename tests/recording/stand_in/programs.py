@@ -1,4 +1,4 @@
-"""Records a few programs on the stand-in and on the CPU. Takes the library, and a folder for logs."""
+"""Records a few programs on the stand-in and on the CPU. Takes the library and a folder."""
 
 import sys
 import types
