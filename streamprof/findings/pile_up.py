@@ -102,7 +102,8 @@ class PileUpHandler(Handler):
                 piles.append(pile)
             else:
                 within_step += (t for t in tensors if t.step == device.peak.step and t.freed_after)
-        piles += self._within_step(device, state, sorted(within_step, key=lambda t: t.serial))
+        within_step.sort(key=lambda tensor: tensor.serial)
+        piles += self._within_step(device, state, within_step)
         # What a model is given is the data that it trains on, as a rollout's observations are.
         inputs = sum(pile.leak.bytes for pile in piles if pile.leak.example.category == "input")
         is_data = 2 * inputs > sum(pile.leak.bytes for pile in piles)
@@ -137,6 +138,8 @@ class PileUpHandler(Handler):
         search = UnmarkedGrowth(device, self._live, self._passes, window)
         series = search.growing(list(filter(self._follows_a_model, search.series(tensors))))
         piles = [_Pile(each.leak(), each.tensors, each.times[0]) for each in series]
+        if state.peak_tensor is not None and state.peak_tensor.freed_after is None:
+            tensors = [*tensors, state.peak_tensor]  # the last copy may stay
         for leak, since in search.regrown(tensors):
             place = leak.example.account, leak.example.event.stack
             both = [tensor for tensor in tensors if (tensor.account, tensor.event.stack) == place]
@@ -147,6 +150,9 @@ class PileUpHandler(Handler):
     def _follows_a_model(self, series: Series) -> bool:
         """Whether a model ran as it grew, and no backward pass needed it, as a dataset is built."""
         first, last = (self._passes.at(each.serial) for each in (series.first, series.last))
+        ends = [tensor.freed_after or 0 for tensor in series.tensors]
+        if 4 * (max(ends) - min(ends)) > series.serials:  # one by one, as from a queue
+            return False
         is_repeated = last.passes - first.passes >= FEWEST_STEPS
         if last.phase == "forward" and first.backwards == last.backwards:
             freed = self._passes.at(series.first.freed_after or 0)

@@ -50,26 +50,32 @@ class Reach:
         )
 
     def _can_be_dropped(self, tensor: Tensor) -> bool:
+        phase = self._passes.at(tensor.serial).phase
         if tensor.category == "gradient":
             return True
-        born, end = self._passes.at(tensor.serial), tensor.freed_after
-        if born.phase in ("backward", "optimizer") or tensor.category == "kv_cache":
+        if phase in ("backward", "optimizer") or tensor.category == "kv_cache":
             return False
-        freed = None if end is None else self._passes.at(end)
-        if (
-            end is not None
-            and freed
-            and freed.phase == "backward"
-            and self._passes.at(end + 1) == freed
-        ):
-            return False  # autograd had saved it
-        # Within one call into a library, there is no line on which to drop it.
-        peak = self._device.peak_tensor
-        line = blamed_frame(self._stacks.frames(tensor.event.stack))
         return not (
-            peak is not None
-            and line is not None
-            and born.phase == "evaluation"
-            and born == self._passes.at(peak.serial)
-            and line in self._stacks.frames(peak.event.stack)
+            self._was_saved(tensor) or self._is_put_aside(tensor) or self._is_inside_a_call(tensor)
         )
+
+    def _was_saved(self, tensor: Tensor) -> bool:
+        """Autograd freed it, in the middle of a backward pass."""
+        if (end := tensor.freed_after) is None:
+            return False
+        freed = self._passes.at(end)
+        return freed.phase == "backward" and self._passes.at(end + 1) == freed
+
+    def _is_put_aside(self, tensor: Tensor) -> bool:
+        """Filled and never read, as a copy of the best weights so far is."""
+        born, use = self._passes.at(tensor.serial), tensor.last_use
+        is_unread = use is not None and use[0] == tensor.serial
+        return is_unread and born.passes > 0 and not born.phase
+
+    def _is_inside_a_call(self, tensor: Tensor) -> bool:
+        """From its birth to the peak, the user's code stood on one line, as in `generate`."""
+        peak, born = self._device.peak_tensor, self._passes.at(tensor.serial)
+        if peak is None or born.phase != "evaluation" or born != self._passes.at(peak.serial):
+            return False
+        line = blamed_frame(self._stacks.frames(tensor.event.stack))
+        return line in self._stacks.frames(peak.event.stack)

@@ -43,20 +43,21 @@ class Loops:
         first, last = (self._passes.at(tensor.serial) for tensor in (series.first, example))
         if last.backwards - first.backwards >= FEWEST_STEPS:
             return swing > 0
-        # Nothing is freed while weights are loaded.
-        if swing <= 0 or example.category in STATE or last.phase in ("backward", "optimizer"):
+        if example.category in STATE or last.phase in ("backward", "optimizer"):
             return False
         scope = _own_scope(example)
         is_operators = scope != example.account.scope
+        if last.phase == "evaluation" and scope and not is_operators:
+            return True  # a module that was called again, and saved nothing for a backward pass
+        if swing <= 0:  # nothing is ever freed, as while weights are loaded
+            return False
         if rounds > _MORE_THAN_CALLS or 2 * (last.passes - first.passes) >= rounds:
             return True
         if scope and (self._is_entered_anew(example, rounds) or self._is_left(series)):
             return True
-        if last.phase == "evaluation" and scope and not is_operators:
-            return True  # a module that was called again, and saved nothing for a backward pass
         if self._layers > 1 and scope:
             return swing >= 4 * series.rate() and self._outnumbers_layers(series)
-        if last.phase or example.category == "activation":
+        if last.phase == "forward" or example.category == "activation":
             return False
         return self._frees_like_a_loop(series, swing, bool(scope), is_operators)
 

@@ -23,7 +23,7 @@ from streamprof.snapshot.history import Chunk
 
 _CANDIDATES = 200
 _CHECKPOINTS = 5
-_FEWEST_BUCKETS = 16  # of the timeline; fewer show no floor
+_FEW = 20_000  # tensors
 
 
 class Window(NamedTuple):
@@ -46,8 +46,12 @@ class UnmarkedGrowth:
         self._loops = Loops(device, live, passes)
 
     def is_worth_a_look(self) -> bool:
-        floor = self._floor
-        return floor.is_rising() or floor.end - floor.start < _FEWEST_BUCKETS * floor.bucket
+        """Sorting very many tensors by site takes time, so those must show in the floor first."""
+        window = self._window
+        return (
+            min(window.last - window.first, self._device.peak.count) <= _FEW
+            or self._floor.is_rising()
+        )
 
     def leaks(self, tensors: Collection[Tensor]) -> list[Leak]:
         """`tensors` were made in the window and live at its end, and come oldest first."""
@@ -105,14 +109,24 @@ class UnmarkedGrowth:
         passes = self._passes.at(window.last).passes - self._passes.at(series.last.serial).passes
         return window.is_over and passes <= 1 and after <= series.serials
 
+    def _is_too_quick(self, series: Series) -> bool:
+        """For the timeline's buckets to show its floor."""
+        return any(b[0] - a[1] < 2 * self._floor.bucket for a, b in pairwise(_checkpoints(series)))
+
     def _swing(self, series: Series) -> int:
-        return min(self._floor.swing(a[0], b[1]) for a, b in pairwise(_checkpoints(series)))
+        swing = min(self._floor.swing(a[0], b[1]) for a, b in pairwise(_checkpoints(series)))
+        others_came = series.serials >= 2 * len(series.tensors)
+        return (
+            max(swing, round(series.rate()))
+            if others_came and self._is_too_quick(series)
+            else swing
+        )
 
     def _lifts_floor(self, series: Series, others: Sequence[Series]) -> bool:
         floor, spans = self._floor, _checkpoints(series)
         share = series.serials / max(series.last.serial - self._window.first, 1)
-        if any(b[0] - a[1] < 2 * floor.bucket for a, b in pairwise(spans)):
-            return share >= 0.5  # too quick for the timeline; a queue lacks the early tensors
+        if self._is_too_quick(series):
+            return share >= 0.5  # a queue lacks the early tensors
         lows = [floor.at(start, end - start) for start, end in spans]
         for ((start, _), (end, _)), (low, higher) in zip(
             pairwise(spans), pairwise(lows), strict=True
@@ -134,7 +148,7 @@ class UnmarkedGrowth:
             for chunk in self._device.flow.chunks
             if (chunk.scope, chunk.stack) in series.places
             and not (chunk.live or chunk.view)
-            and self._window.start <= chunk.start
+            and (self._window.start <= chunk.start or series.times[0] < chunk.end)
             and chunk.end < series.times[-1]
             and _rounds(series, chunk)
             > (3 if chunk.size == series.example.size else len(series.times) / 2)

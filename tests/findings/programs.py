@@ -1,0 +1,37 @@
+"""Records programs, each in a fork of one process that has imported PyTorch."""
+
+import gc
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAMS = Path(__file__).resolve().parent.parent / "data" / "cases" / "programs"
+
+
+def recorded(folder, commands, imports=()):
+    """The log of each command, such as "healthy.py rollouts"."""
+    arguments = [sys.executable, "-B", __file__, str(folder), ",".join(imports), *commands]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return {command: folder / f"{number}.jsonl" for number, command in enumerate(commands)}
+
+
+def _record_all(folder, imports, *commands):
+    for name in ("torch._dynamo", "streamprof.recording.torch.recorder", *imports.split(",")):
+        importlib.import_module(name or "torch")
+    from streamprof.cli import main
+
+    sys.modules["torch"].set_num_threads(1)
+    gc.freeze()  # or each fork would copy all of the modules' objects as it searches for tensors
+    for number, command in enumerate(commands):
+        script, *arguments = command.split()
+        if not (child := os.fork()):
+            main(["run", "-o", f"{folder}/{number}.jsonl", str(PROGRAMS / script), *arguments])
+        if os.waitpid(child, 0)[1]:
+            sys.exit(f"{command} failed")
+
+
+if __name__ == "__main__":
+    _record_all(*sys.argv[1:])

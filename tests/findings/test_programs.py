@@ -1,0 +1,83 @@
+"""Real programs under the recorder. Each one's docstring works out its right answer."""
+
+import re
+
+import pytest
+
+from streamprof import replay
+from tests.findings.programs import PROGRAMS, recorded
+
+pytest.importorskip("torch")
+
+# The keeper, the text of the storing line, the bytes a step, and a word of the advice.
+KEPT = {
+    "keep_list_attribute.py": ("logger.history['loss']", ".append(value)", 262_144, ".item()"),
+    "keep_forward_hook.py": ("captured", "= output.detach()", 262_144, "handle.remove()"),
+    "keep_lru_cache.py": ("Batch.scale", "batch.scale()", 262_144, "cache"),
+    "keep_exception.py": ("failures", "failures.append", 262_144, "str(error)"),
+    "keep_running_total.py": ("total", "total += loss", 301_060, "loss.item()"),
+    "keep_small_slice.py": ("previews", "previews.append", 1_048_576, ".clone()"),
+    "keep_cycle.py": ("Batch.on_done.__self__", "self.on_done =", 262_144, "Break the cycle"),
+    "miss_eval_after_training.py": ("predictions", "predictions.append", 256_000, ".item()"),
+    "miss_unmarked_scope.py": ("served", "served.append", 65_536, ".item()"),
+    "miss_unmarked_scope.py --scope load_batch": ("served", "served.append", 65_536, ".item()"),
+}
+FIXED = [
+    f"{name} --fixed" for name in ("keep_cycle.py", "keep_running_total.py", "miss_epoch_pileup.py")
+]
+HEALTHY = [
+    f"healthy.py {name}{' --keep' * (number % 2)}"
+    for number, name in enumerate(
+        re.findall(r"^def (\w+)\(\):", (PROGRAMS / "healthy.py").read_text(), re.M)
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    return recorded(
+        tmp_path_factory.mktemp("logs"), [*KEPT, *FIXED, *HEALTHY, "miss_epoch_pileup.py"]
+    )
+
+
+@pytest.fixture(scope="module")
+def library_logs(tmp_path_factory):
+    pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    imports = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
+    commands = ["miss_trainer_evaluate.py", "calm_generate.py"]
+    return recorded(tmp_path_factory.mktemp("logs"), commands, imports)
+
+
+@pytest.mark.parametrize("command", KEPT)
+def test_a_leak_is_one_finding_with_its_keeper_its_storing_line_and_advice_that_fits(logs, command):
+    keeper, storing, rate, advice = KEPT[command]
+    (leak,) = replay(logs[command]).findings
+    assert (leak.kind, leak.keeper, leak.bytes_per_step) == ("leak", keeper, rate)
+    file, _, line = leak.stored_at.rpartition(":")
+    assert file.endswith(command.split()[0])
+    assert storing in (PROGRAMS / file).read_text().splitlines()[int(line) - 1]
+    assert advice in leak.advice
+
+
+def test_what_piles_up_through_each_epoch_is_found_with_the_peak_of_the_fixed_program(logs):
+    (pile,) = replay(logs["miss_epoch_pileup.py"]).findings
+    assert (pile.kind, pile.keeper) == ("pile_up", "predictions")
+    assert pile.bytes == pytest.approx(16 * 256_000, rel=0.01)
+    assert pile.peak_after == pytest.approx(1_317_544, rel=0.01)
+
+
+def test_the_logits_that_trainer_gathers_are_found_with_the_peak_of_the_fixed_program(library_logs):
+    (pile,) = replay(library_logs["miss_trainer_evaluate.py"]).findings
+    assert (pile.kind, pile.bytes) == ("pile_up", (160 + 152) * 32 * 1000 * 4)
+    assert pile.peak_after == pytest.approx(4_955_140, rel=0.01)
+    assert "preprocess_logits_for_metrics" in pile.advice
+
+
+@pytest.mark.parametrize("command", [*FIXED, *HEALTHY])
+def test_a_healthy_program_raises_nothing(logs, command):
+    assert [finding.title for finding in replay(logs[command]).findings] == []
+
+
+def test_generate_raises_nothing(library_logs):
+    assert replay(library_logs["calm_generate.py"]).findings == []
