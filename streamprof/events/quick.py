@@ -1,6 +1,5 @@
 """Forms of the commonest log lines that are quicker to decode, and smaller.
 
-Each accepts only lines that its full event accepts too, so repairs are the same with either.
 Handlers never get them.
 """
 
@@ -24,7 +23,10 @@ _Dtype = Literal[
 
 
 class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True):
-    """A `TensorProduce` that owns its memory and says where that lies. It reads like one."""
+    """A `TensorProduce` that owns its memory and says where that lies. It reads like one.
+
+    It accepts only lines that the full event accepts too, so repairs are the same with either.
+    """
 
     id: int
     size: Size
@@ -52,13 +54,8 @@ class PlainProduce(TimedEvent, tag="produce", forbid_unknown_fields=True):
         )  # fmt: skip
 
 
-class UnreadOperator(TimedEvent, tag="operator", forbid_unknown_fields=True):
-    """An `Operator` that nobody listens to. Lists are decoded in half the time of tuples."""
+class UnreadOperator(TimedEvent, tag="operator"):
+    """An `Operator` that nobody listens to. Its other fields are skipped, and so not checked."""
 
     name: str
-    tid: int = 0
-    host_ns: Size | None = None
-    self_host_ns: Size | None = None
-    input_shapes: list[list[int]] | None = None
-    output_shapes: list[list[int]] | None = None
-    input_dtypes: list[str | None] | None = None
+    detail: bool = False

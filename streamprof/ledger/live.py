@@ -197,7 +197,7 @@ class LiveState(Handler):
                     retiring.append(freed.declaration)
                 if event.pending:
                     self._await_completion(freed)
-                if freed.shared and (freed := self._let_go(freed, now)) is None:
+                if freed.holders and (freed := self._let_go(freed, now)) is None:
                     continue
                 freed.freed_after = self.serial
                 size, address, account = freed.size, freed.address, freed.account
@@ -245,6 +245,8 @@ class LiveState(Handler):
                 if event.t < now:
                     self._advance(event, now)
                 now = event.t
+                if event.detail:
+                    clock.events -= 1
 
             elif kind is TensorUse:
                 if event.t < now:
@@ -383,8 +385,7 @@ class LiveState(Handler):
         base = None if event.base is None else self.tensors.get(event.base)
         if base is not None and base is not tensor:
             owner = tensor.owner = base.owner or base
-            owner.shared = True
-            owner.holders += 1
+            owner.holders = (owner.holders or 1) + 1
             tensor.account = owner.account
         elif event.only != "draw":
             if event.base is not None:
@@ -400,7 +401,7 @@ class LiveState(Handler):
             if tensor.address is None:
                 tensor.device.unplaced.append(tensor)
             return True
-        tensor.shared, tensor.counted = True, False
+        tensor.holders, tensor.counted = 1, False
         if tensor.address is not None:
             tensor.device.views[tensor.serial] = tensor
         return False

@@ -29,8 +29,7 @@ class Tensor(Struct, eq=False, gc=False):
     step: int | None
     category_code: int = 0
     ended: int | None = None  # set only for watchers, and where it has no address
-    shared: bool = False  # it is a view or has had one, so its release needs care
-    holders: int = 1
+    holders: int = 0  # counted only if it is a view or has had one, so that its release needs care
     owner: Tensor | None = None  # whose memory a view shares
     counted: bool = True  # it adds bytes, as views do not
     last_use: Use | None = None  # of it or of any of its views

@@ -107,6 +107,6 @@ def export_table(
 ) -> Snapshot:
     """Without its events, a table is quicker to write, and good only for queries."""
     if with_events:
-        options = replace(options, detail=True, quick=True, heap=True, plans=True)
+        options = replace(options, detail=True, heap=True, plans=True)
     with atomic_output(output) as file, TableWriter(file) as writer:
         return _Export(Input(path, options, progress), writer).run(with_events)

@@ -13,7 +13,7 @@ from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import DeviceState, ScopeAccount, Tensor
 
-BIRTHS_AT_ONCE = 4096  # at least; and no fewer than are live, since those are walked each time
+BIRTHS_AT_ONCE = 16384  # at least; and no fewer than are live, since those are walked each time
 _STATE = frozenset({"parameter", "buffer", "optimizer"})
 _ALL = 0  # the set of all sites
 

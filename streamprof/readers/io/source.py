@@ -34,7 +34,6 @@ class ReadOptions:
     heap: bool = False  # of a compiled program, also fill `Source.heap`
     plans: bool = False  # and `Source.plans`
     prefer_module: bool = False  # where a file has both a program and a recording of it
-    quick: bool = False  # even with `detail`, a log's operators are only passed on
 
 
 class Source:

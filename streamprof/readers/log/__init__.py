@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any, Union
 
 import msgspec
 import numpy as np
 
 from streamprof.base.errors import InputError
-from streamprof.events import EVENT_TYPES, Anomaly, Event, SessionEnd
+from streamprof.events import EVENT_TYPES, Anomaly, Event, Operator, SessionEnd
 from streamprof.events.base import NO_TIME, TimedEvent
 from streamprof.events.quick import PlainProduce, UnreadOperator
 from streamprof.readers.io.source import ReadOptions, Source
@@ -23,15 +24,13 @@ _LONGEST_PAUSE = 64
 _CHECKED_KINDS = ("header", "session_start", "device")
 
 
+@cache
 def _decoder(**quick: type) -> msgspec.json.Decoder[Any]:
     kinds = {**EVENT_TYPES, **quick}
     strict = tuple(kind for name, kind in kinds.items() if name not in _CHECKED_KINDS)
     return msgspec.json.Decoder(Union[strict])  # noqa: UP007
 
 
-_STRICT = _decoder()
-_QUICK = _decoder(produce=PlainProduce, operator=UnreadOperator)
-_QUICK_WITH_OPERATORS = _decoder(produce=PlainProduce)
 _STRICT_FAILURES = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _KIND = re.compile(rb'"ev"\s*:\s*"')
 _FIRST_LINE = re.compile(rb'\s*\{[^\n]{0,4096}?"ev"\s*:\s*"')
@@ -49,7 +48,9 @@ class LogDecoder:
     """Takes bytes as they come, and gives the events of the lines that are whole."""
 
     def __init__(self, detail: bool = False) -> None:
-        self._quick = _QUICK_WITH_OPERATORS if detail else _QUICK
+        operator = Operator if detail else UnreadOperator
+        self._quick = _decoder(operator=operator, produce=PlainProduce)
+        self._strict = _decoder(operator=operator)
         self._misses = self._pause = 0  # blocks: in a row too odd for `_quick`; until its next try
         self._partial = bytearray()
         self._skipping = False  # the rest of an overlong line of program output
@@ -99,7 +100,7 @@ class LogDecoder:
         """The input pauses. After a whole `session_end`, the newline may never come."""
         if len(self._partial) < _SHORT_LINE_BYTES:
             with suppress(*_STRICT_FAILURES):
-                if isinstance(event := _STRICT.decode(self._partial), SessionEnd):
+                if isinstance(event := self._strict.decode(self._partial), SessionEnd):
                     self._partial = bytearray()
                     return [event]
         return []
@@ -141,12 +142,12 @@ class LogDecoder:
             except _STRICT_FAILURES:
                 self._pause, self._misses = min(self._misses**2, _LONGEST_PAUSE), self._misses + 1
         with suppress(*_STRICT_FAILURES):
-            events = _STRICT.decode_lines(lines)
+            events = self._strict.decode_lines(lines)
         return events
 
     def _decode_line(self, line: bytes, events: list[Event]) -> None:
         try:
-            events.append(_STRICT.decode(line))
+            events.append(self._strict.decode(line))
             return
         except _STRICT_FAILURES:
             pass
@@ -171,7 +172,7 @@ def _latest_time(events: list[Event], otherwise: int) -> int:
 
 
 def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
-    decoder = LogDecoder(options.detail and not options.quick)
+    decoder = LogDecoder(options.detail)
     for block in source.blocks():
         yield decoder.feed(block)
     yield decoder.finish()

@@ -63,5 +63,5 @@ def read(source: Source, options: ReadOptions) -> Iterator[list[Event]]:
             raise no_plan(source.name)
         with table.checked():
             for pieces in zip(table.pieces(run, "events"), table.pieces(run, "lines"), strict=True):
-                yield from unpacked(*pieces, options.detail and not options.quick)
+                yield from unpacked(*pieces, options.detail)
         yield [Note(text) for text in _notes(table, run)]
