@@ -7,12 +7,15 @@ from itertools import islice
 from operator import attrgetter
 from typing import TypeVar
 
+import numpy as np
+
 from streamprof.base.text import OTHER
 from streamprof.ledger.stacks import StackTable
 from streamprof.ledger.tensor import Tensor, category_of, unpadded_size
 from streamprof.snapshot.holdings import Group, Holdings
 
 MAX_ROWS = 2000
+_MANY = 2**18  # a table of so many tensors' names could take half as much memory as they do
 
 HoldingsT = TypeVar("HoldingsT", bound=Holdings)
 _Place = tuple[str, str | None, int | None]  # scope, category, stack
@@ -52,12 +55,15 @@ def attribute(
 def _by_place(tensors: Sequence[Tensor], totals: Holdings) -> dict[_Place, _Names]:
     places: dict[_Place, _Names] = {}
     last_layout: object = None
+    shown = _largest_names(tensors) if len(tensors) > _MANY else None
     for tensor in tensors:
         event, declaration, size = tensor.event, tensor.declaration, tensor.size
         category = category_of(event, declaration) if tensor.category_code else None
         place = (tensor.scope, category, event.stack)
         names = places.get(place) or places.setdefault(place, _Names())
         name = event.name or (declaration and declaration.name) or event.op or ""
+        if shown is not None and hash(name) not in shown:
+            name = OTHER
         if name in names.sizes:
             names.sizes[name] += size
             names.repeats[name] += 1
@@ -71,6 +77,21 @@ def _by_place(tensors: Sequence[Tensor], totals: Holdings) -> dict[_Place, _Name
         if unpadded is not None and unpadded < size:
             totals.padding_bytes += size - unpadded
     return places
+
+
+def _largest_names(tensors: Sequence[Tensor]) -> set[int]:
+    """The hashes of those that can get a row."""
+    hashes = np.fromiter((hash(tensor.name) for tensor in tensors), np.int64, len(tensors))
+    sizes = np.fromiter(map(attrgetter("size"), tensors), np.int64, len(tensors))
+    best: list[tuple[int, int, int]] = []
+    for part in range(16):  # sorting all at once would take five more such arrays
+        rows = np.flatnonzero(hashes.astype(np.uint8) % 16 == part)
+        names, first, which = np.unique(hashes[rows], return_index=True, return_inverse=True)
+        lack = np.zeros(len(names), np.int64)
+        np.subtract.at(lack, which, sizes[rows])
+        kept = np.lexsort((first, lack))[:MAX_ROWS]
+        best += zip(*(each[kept].tolist() for each in (lack, rows[first], names)), strict=True)
+    return {name for _, _, name in sorted(best)[: MAX_ROWS - 1]}
 
 
 def _groups(places: dict[_Place, _Names], stacks: StackTable) -> Iterator[Group]:

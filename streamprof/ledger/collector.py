@@ -101,6 +101,7 @@ class Collector:
             if clock.events > before and clock.events % BATCH_EVENTS == 0:
                 self.live.flush()
                 self.live.names.trim(self.live.serial)
+                self.live.compactor.choose(self.live.serial, len(self.live.tensors))
 
     def snapshot(self) -> Snapshot:
         """The answers so far. Taking one changes no later one."""

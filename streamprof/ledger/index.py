@@ -1,5 +1,6 @@
 """Live tensors in order: by size, by birth and by address."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -13,6 +14,7 @@ from streamprof.ledger.tensor import DeviceState, Tensor
 from streamprof.snapshot import Snapshot
 
 _SERIAL_BITS = 48
+_MANY = 2**18  # for more tensors than this, memory counts for more than time
 
 
 class _Order:
@@ -31,11 +33,14 @@ class _Orders:
         self.size = _Order(lambda t: t.serial - (t.size << _SERIAL_BITS))
         self.address = _Order(lambda t: t.serial + ((t.address or 0) << _SERIAL_BITS))
 
-    def current(self, order: _Order) -> "SortedKeyList[Tensor, int]":
+    def take_waiting(self) -> None:
         if self.waiting:
             self.birth.tensors.update(self.waiting.values())
             self.birth.serial = next(reversed(self.waiting))
             self.waiting = {}
+
+    def current(self, order: _Order) -> "SortedKeyList[Tensor, int]":
+        self.take_waiting()
         if order.serial < self.birth.serial:
             order.tensors.update(self.birth.tensors.irange_key(order.serial + 1))
             order.serial = self.birth.serial
@@ -51,7 +56,10 @@ class LiveIndex(Handler):
 
     def survived(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            self._orders[tensor.account.device].waiting[tensor.serial] = tensor
+            orders = self._orders[tensor.account.device]
+            orders.waiting[tensor.serial] = tensor
+            if len(orders.waiting) >= _MANY:
+                orders.take_waiting()
 
     def survivor_freed(self, tensor: Tensor) -> None:
         orders = self._orders[tensor.account.device]
@@ -81,8 +89,11 @@ class LiveIndex(Handler):
 
     def at_peak(self, device: DeviceState) -> list[Tensor]:
         """The tensors that were live at the peak, oldest first."""
-        survivors = self.by_birth(device).irange_key(max_key=device.peak_serial)
-        return sorted([*survivors, *device.freed_since_peak], key=attrgetter("serial"))
+        tensors = list(self.by_birth(device).irange_key(max_key=device.peak_serial))
+        if device.freed_since_peak:
+            tensors += device.freed_since_peak
+            tensors.sort(key=attrgetter("serial"))
+        return tensors
 
     def report(self, snapshot: Snapshot) -> None:
         for name, device in self._live.devices.items():
@@ -90,4 +101,8 @@ class LiveIndex(Handler):
             by_birth = self.by_birth(device)
             result.live_count = len(by_birth)
             result.oldest = [tensor.info() for tensor in islice(by_birth, self._top)]
-            result.largest = [tensor.info() for tensor in islice(self.by_size(device), self._top)]
+            if len(by_birth) < _MANY:
+                largest = list(islice(self.by_size(device), self._top))
+            else:
+                largest = heapq.nlargest(self._top, by_birth, key=attrgetter("size"))
+            result.largest = [tensor.info() for tensor in largest]

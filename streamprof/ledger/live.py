@@ -28,6 +28,7 @@ from streamprof.events import (
 )
 from streamprof.events.base import INT64_MAX, NO_TIME, TimedEvent
 from streamprof.events.quick import MAX_NAME, PlainProduce, UnreadOperator
+from streamprof.ledger.compact import Compactor
 from streamprof.ledger.declarations import Declarations
 from streamprof.ledger.extent import ADDRESS_LIMIT, cut_texts, extent_of
 from streamprof.ledger.handler import Handler
@@ -63,6 +64,7 @@ class LiveState(Handler):
         self.clock = Clock()
         self.anomalies = Anomalies()
         self.resolution = Resolution()
+        self.compactor = Compactor()
         self.scopes = ScopeStacks(self.anomalies)
         self.names = Declarations(self.anomalies)
         self.stacks = StackTable(self.anomalies)
@@ -121,6 +123,7 @@ class LiveState(Handler):
         waiting, retiring, retired = self.names.waiting, self.names.retiring, self.names.retired
         innermost, no_scope = self.scopes.innermost, self.scopes.root
         now, slice_end, saw_use = clock.now, self._slice_end, self.saw_use
+        new_tensor = self.compactor.new_tensor
         clock.events += len(events)
         is_followed = any(kind in dispatch for kind in _BOOKED_KINDS)
         for event in self._announced(events, dispatch) if is_followed else events:
@@ -143,7 +146,7 @@ class LiveState(Handler):
                 category = event.category
                 if category or (declaration is not None and (category := declaration.category)):
                     code = categories.get(category) or self._category_code(category)
-                tensor = tensors[tensor_id] = Tensor(
+                tensor = tensors[tensor_id] = new_tensor(
                     event,
                     declaration,
                     size,

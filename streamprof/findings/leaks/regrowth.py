@@ -25,7 +25,8 @@ def regrown_leaks(
     for chunk in chunks:
         if not chunk.view:
             lines[chunk.scope, chunk.stack, chunk.name].append(chunk)
-    newest = {(tensor.scope, tensor.event.stack, tensor.name): tensor for tensor in live}
+    keyed = (((tensor.scope, tensor.event.stack, tensor.name), tensor) for tensor in live)
+    newest = {key: tensor for key, tensor in keyed if key in lines}
     for key, tensor in newest.items():
         line = [chunk for chunk in lines.get(key, ()) if chunk.start <= tensor.event.t]
         line.sort(key=lambda chunk: (chunk.start, chunk.size))

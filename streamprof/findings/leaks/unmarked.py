@@ -55,6 +55,8 @@ class UnmarkedGrowth:
 
     def leaks(self, tensors: Collection[Tensor]) -> list[Leak]:
         """`tensors` were made in the window and live at its end, and come oldest first."""
+        if _FEW < len(tensors) == self._window.last - self._window.first:
+            return []  # no loop frees nothing at all
         growing = self.growing([each for each in self.series(tensors) if self._goes_on(each)])
         return [each.leak() for each in growing] or [
             leak
