@@ -3,9 +3,12 @@
 import gc
 import importlib
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+
+import streamprof
 
 PROGRAMS = Path(__file__).resolve().parent.parent / "data" / "cases" / "programs"
 
@@ -21,14 +24,14 @@ def recorded(folder, commands, imports=()):
 def _record_all(folder, imports, *commands):
     for name in ("torch._dynamo", "streamprof.recording.torch.recorder", *imports.split(",")):
         importlib.import_module(name or "torch")
-    from streamprof.cli import main
-
     sys.modules["torch"].set_num_threads(1)
     gc.freeze()  # or each fork would copy all of the modules' objects as it searches for tensors
     for number, command in enumerate(commands):
-        script, *arguments = command.split()
         if not (child := os.fork()):
-            main(["run", "-o", f"{folder}/{number}.jsonl", str(PROGRAMS / script), *arguments])
+            script, *sys.argv[1:] = command.split()
+            with streamprof.record(f"{folder}/{number}.jsonl"):
+                variables = runpy.run_path(str(PROGRAMS / script), run_name="__main__")
+            os._exit(not variables)
         if os.waitpid(child, 0)[1]:
             sys.exit(f"{command} failed")
 

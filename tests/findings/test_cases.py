@@ -62,6 +62,13 @@ def test_memory_that_the_recording_did_not_see_is_no_fragmentation():
     assert "memory snapshot" in finding.advice
 
 
+def test_a_compiled_step_raises_nothing_and_says_what_it_hides():
+    """The log is a recording of programs/calm_compiled_step.py, which takes a minute to compile."""
+    result = replay(CASES / "calm_compiled_step.jsonl.gz")
+    assert result.findings == []
+    assert any("compiled kernels" in line for line in result.unchecked)
+
+
 def test_a_gpu_whose_memory_was_not_recorded_cannot_pass():
     path = CASES / "verdict_7_gpu_memory_unrecorded.json"
     assert "cuda:0 ran work" in cli("check", path, "--max-peak", "1GiB").error

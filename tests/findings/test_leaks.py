@@ -5,7 +5,7 @@ from collections import deque
 import pytest
 
 from streamprof import Collector
-from streamprof.events import DeviceInfo, Frame, Stack, Step
+from streamprof.events import DeviceInfo, Frame, Keeper, Phase, Scope, ScopeFinish, Stack, Step
 from streamprof.findings.leaks.retention import Retention
 from tests.findings.story import GIB, KIB, MIB, Story, loop
 from tests.support import TRAINING_LOG, cli
@@ -383,6 +383,86 @@ def test_outputs_that_an_inference_loop_keeps_are_told_from_a_cache_in_each_laye
     assert leaks(inference(4, 20, "model/head")) == [("model/head", 4096)]
     assert leaks(inference(32, 10, "model/layers.31")) == [("model/layers.31", 4096)]
     assert leaks(inference(32, 1, "model")) == []
+
+
+SCOPES = ["handler", "model", "encoder", "load_batch", "optimizer_step", "forward", "backward_pass"]
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+def test_without_step_marks_a_leak_is_found_whatever_its_scope_is_called(scope):
+    assert leaks(loop(20, keep(4096, scope), marks=False)) == [(scope, 4096)]
+    story = Story(marks=False)
+    for _ in range(20):  # nothing but the scope shows the loop
+        story.add(Scope, scope)
+        scratch = story.new(MIB, None)
+        story.new(MIB, None)
+        story.free(scratch)
+        story.add(ScopeFinish, scope)
+    assert leaks(story) == [(scope, MIB)]
+
+
+def evaluate(story, batches, size=MIB):
+    story.events.append(Phase("evaluation"))
+    kept = []
+    for _ in range(batches):
+        hidden = story.new(MIB, "net/body")
+        kept.append(story.new(size, "net/head"))
+        story.free(hidden)
+    story.events.append(Phase(""))
+    return kept
+
+
+@pytest.mark.parametrize("steps", [2, 10, 3000])
+def test_an_evaluation_after_the_last_step_leaks_by_the_batch(steps):
+    story = loop(steps, lambda *_: None)
+    evaluate(story, 12)
+    story.end()
+    (leak,) = story.findings()
+    assert (leak.kind, leak.bytes_per_step, leak.bytes) == ("leak", MIB, 12 * MIB)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_an_evaluation_that_lets_go_is_a_pile_and_its_peak_that_of_keeping_one_batch(joined):
+    def run(batches):
+        def after_each(story, step):
+            if step % 5 == 4:
+                kept = evaluate(story, batches, 8 * MIB)
+                story.free(story.new(joined * batches * 8 * MIB), *kept)
+
+        return loop(17, after_each)
+
+    (pile,) = run(20).findings()
+    assert (pile.kind, pile.bytes) == ("pile_up", (1 + joined) * 160 * MIB)
+    assert pile.peak_after == pytest.approx(64 * MIB + 9 * MIB, abs=MIB)
+
+
+def test_a_stall_changes_no_inferred_rate():
+    for stalled in range(0, 40, 3):
+        story = Story(marks=False)
+        for step in range(40):
+            story.train()
+            story.t += 10**9 * (step == stalled)
+            story.new(4096, "metrics")
+        assert leaks(story) == [("metrics", 4096)]
+
+
+def test_all_that_one_keeper_holds_is_one_finding_and_the_latest_word_counts():
+    story = loop(10, both(keep(MIB, "keys"), keep(MIB, "values"), keep(4096, "log")))
+    keys, values = story.ids - 2, story.ids - 1
+    story.events += [
+        Keeper("stale", (keys,)),
+        Keeper("cache", (keys, values), ("view",), stored_at="m.py:7"),
+        Keeper("cache", (keys, values), ("view",)),
+    ]
+    found = [(f.keeper, f.stored_at, f.bytes_per_step) for f in story.findings()]
+    assert found == [("cache", "m.py:7", 2 * MIB), (None, None, 4096)]
+    assert ".clone()" in story.findings()[0].advice
+
+
+def test_a_keeper_alone_is_no_finding():
+    story = loop(60, Queue(5))
+    story.events.append(Keeper("buffer", (story.ids,), ("container",)))
+    assert story.findings() == []
 
 
 def test_a_loop_inside_one_marked_step_is_searched_like_one_without_marks():
