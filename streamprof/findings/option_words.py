@@ -40,7 +40,7 @@ def option_advice(options: list[Option], room: int | None) -> str:
     what, size = best.what or best.change, format_size(best.peak_after)
     advice = f"{what[0].upper()}{what[1:]}. That leaves about {size}."
     if room is not None and not fitting:
-        advice = f"None of these is sure to fit. The most helps: {what}, which leaves {size}."
+        advice = f"None of these is sure to fit. What helps most: {what}, which leaves {size}."
     if best.at_least:
         advice += " What would follow the failure is not counted: streamprof fit runs whole steps."
     return advice

@@ -57,13 +57,14 @@ def _options(snapshot: Snapshot, device: str) -> list[Option]:
 def _words(finding: Finding, snapshot: Snapshot) -> Words:
     peak, capacity = snapshot.devices[finding.device].peak, finding.figures["capacity"]
     phase = f" the {peak.phase} phase," if peak.phase else ""
+    leaks = (f for f in snapshot.findings if f.kind == "leak" and f.device == finding.device)
+    leaked = sum(leak.bytes for leak in leaks)
     evidence = [
         f"It comes{' in' if phase else ''}{phase} {when(snapshot, peak.t, peak.step, peak.scope)}.",
-        *option_lines(finding.options, capacity),
+        *option_lines(finding.options, None if leaked else capacity),  # nothing fits for long
     ]
-    leaks = (f for f in snapshot.findings if f.kind == "leak" and f.device == finding.device)
-    if (leaked := sum(leak.bytes for leak in leaks)) >= finding.bytes:
-        advice = f"Fix the leak first: it has taken {format_size(leaked)}."
+    if leaked:
+        advice = f"Fix the leak first: it has taken {format_size(leaked)}, and goes on."
     elif finding.options:
         advice = option_advice(finding.options, capacity)
     else:

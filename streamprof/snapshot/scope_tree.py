@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 NO_SCOPE = "(no scope)"
@@ -11,7 +12,7 @@ REST = "(the rest)"
 MAX_DEPTH = 24
 
 # `layers.7`, `7`, `block_7`, `h[7]` and a profiler's `Linear_7`; but not `fc1` or `layer1`.
-_INDEX = re.compile(r"(?:^|(?<=[._\[#]))\d+(?=$|[.\]])")
+_INDEX = re.compile(r"(?:^|(?<=[._\[#/]))\d+(?=$|[.\]/])")
 _OPERATOR = re.compile(r"(?:aten|prims?|c10d|_c10d_functional)::")
 _ENGINE = "autograd::engine::evaluate_function: "
 
@@ -40,6 +41,12 @@ class ScopeRow(NamedTuple):
 def fold_index(name: str) -> str:
     """`layers.7` is `layers.*`."""
     return _INDEX.sub("*", name)
+
+
+def up_to_index(scope: str, position: int) -> str:
+    """A scope as far as one of its numbers, counted from 0; empty if it has too few."""
+    found = next(islice(_INDEX.finditer(scope), position, None), None)
+    return scope[: found.end() + scope.startswith("]", found.end())] if found else ""
 
 
 def without_operators(scope: str) -> str:

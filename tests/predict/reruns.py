@@ -37,18 +37,18 @@ class Job:
         return sum(checkpoint(of_chunk, *pair) for pair in pairs) / labels.numel()
 
 
-def _tokens(vocabulary, length):
+def tokens_of(vocabulary, length):
     return lambda size, dtype: (torch.randint(vocabulary, (size, length)),) * 2
 
 
-def _of_transformers(model, body, blocks, head, length=80):
+def of_transformers(model, body, blocks, head, length=80):
     vocabulary = model.config.vocab_size
     return Job(
         model.train(),
         blocks,
         head,
         lambda tokens: body(tokens).last_hidden_state.flatten(0, 1),
-        _tokens(vocabulary, length),
+        tokens_of(vocabulary, length),
         vocabulary,
         lambda tokens, labels: model(input_ids=tokens, labels=labels).loss,
     )
@@ -64,7 +64,7 @@ def llama(vocabulary=2000, **more):
         **more,
     )
     model = transformers.LlamaForCausalLM(config)
-    return _of_transformers(model, model.model, model.model.layers, model.lm_head)
+    return of_transformers(model, model.model, model.model.layers, model.lm_head)
 
 
 def gpt2():
@@ -72,7 +72,7 @@ def gpt2():
         vocab_size=1500, n_embd=96, n_layer=4, n_head=4, n_positions=128, attn_pdrop=0.0
     )
     model = transformers.GPT2LMHeadModel(config)
-    return _of_transformers(model, model.transformer, model.transformer.h, model.lm_head)
+    return of_transformers(model, model.transformer, model.transformer.h, model.lm_head)
 
 
 def bert():
@@ -85,7 +85,7 @@ def bert():
         max_position_embeddings=128,
     )
     model = transformers.BertForMaskedLM(config)
-    return _of_transformers(model, model.bert, model.bert.encoder.layer, model.cls, 72)
+    return of_transformers(model, model.bert, model.bert.encoder.layer, model.cls, 72)
 
 
 class _Encoder(nn.Module):
@@ -110,7 +110,7 @@ def encoder():
         return F.cross_entropy(model(tokens), labels.flatten())
 
     features = partial(model, with_head=False)
-    return Job(model, model.layers, model.head, features, _tokens(3000, 72), 3000, loss)
+    return Job(model, model.layers, model.head, features, tokens_of(3000, 72), 3000, loss)
 
 
 class _Residual(nn.Module):
@@ -124,7 +124,7 @@ class _Residual(nn.Module):
         return (images + self.norm2(self.conv2(inner))).relu()
 
 
-def _classifier(model, blocks, shape):
+def classifier(model, blocks, shape):
     def batch(size, dtype):
         return torch.randn(size, *shape, dtype=dtype), torch.randint(10, (size,))
 
@@ -135,13 +135,25 @@ def resnet():
     blocks = nn.Sequential(*(_Residual(48) for _ in range(5)))
     ending = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10)
     model = nn.Sequential(nn.Conv2d(3, 48, 3, padding=1), blocks, *ending)
-    return _classifier(model, blocks, (3, 20, 20))
+    return classifier(model, blocks, (3, 20, 20))
 
 
 def mlp():
     layers = [each for _ in range(8) for each in (nn.Linear(200, 200), nn.GELU())]
     model = nn.Sequential(*layers, nn.Linear(200, 10))
-    return _classifier(model, list(model)[::2], (200,))
+    return classifier(model, list(model)[::2], (200,))
+
+
+def nested():
+    """Only numbers name its blocks, and its activations have the shapes of its weights."""
+    parts = nn.LayerNorm, partial(nn.Linear, out_features=512)
+    blocks = nn.Sequential(
+        *(
+            nn.Sequential(*(part(128) for part in parts), nn.ReLU(), nn.Linear(512, 128))
+            for _ in range(6)
+        )
+    )
+    return classifier(nn.Sequential(blocks, nn.Linear(128, 10)), blocks, (128,))
 
 
 # With each, a batch at which activations make the peak, and one at which the update does.
@@ -153,6 +165,7 @@ JOBS = {
     "encoder": (encoder, 6, 1),
     "resnet": (resnet, 12, 1),
     "mlp": (mlp, 1000, 4),
+    "nested": (nested, 512, 4),
 }
 
 
@@ -249,9 +262,8 @@ def recorded(path, build, batch, option=None, capacity=None):
     return streamprof.replay(path, streamprof.Collector(capacity=capacity)).devices["cuda:0"]
 
 
-def errors(path, name, batch, capacity=None, wanted=lambda option: True):
+def errors(path, build, batch, capacity=None, wanted=lambda option: True):
     """Each option's estimate against its rerun, as a share of the rerun's peak."""
-    build = JOBS[name][0]
     options = recorded(path, build, batch, capacity=capacity).options
     return {
         option.change: option.peak_after / recorded(path, build, batch, option).peak.bytes - 1

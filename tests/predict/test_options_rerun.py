@@ -16,12 +16,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
     [
         ("llama", 6, "checkpointing batch precision optimizer chunked_loss sharding offload"),
         ("mlp", 1000, "checkpointing offload"),
+        ("nested", 512, "checkpointing batch"),
         ("mlp", 4, "foreach optimizer_in_backward sharding"),
     ],
 )
 def test_each_estimate_is_within_5_percent_of_a_rerun(tmp_path, name, batch, changes):
-    found = errors(tmp_path / "run.jsonl", name, batch, None, lambda o: o.change in changes.split())
-    assert found == pytest.approx(dict.fromkeys(changes.split(), 0), abs=0.05)
+    log, wanted = tmp_path / "run.jsonl", changes.split()
+    found = errors(log, JOBS[name][0], batch, None, lambda option: option.change in wanted)
+    assert found == pytest.approx(dict.fromkeys(wanted, 0), abs=0.05)
 
 
 def test_the_set_that_is_said_to_fit_does_fit(tmp_path):

@@ -49,6 +49,11 @@ def _batch_change(
     if recorded.trains:
         what += f", and accumulate {parts} of them"
         code = f"for part in batch.chunk({parts}): (loss_of(part) / {parts}).backward()"
+    if recorded.trains and recorded.has_trainer and batch:
+        code = (
+            f"TrainingArguments(per_device_train_batch_size={round(batch * factor)}, "
+            f"gradient_accumulation_steps={parts})  # times the steps that it has now"
+        )
     return Change("batch", what, code, partial(_with_smaller_batch, factor, batch))
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from streamprof.events import Frame
 from streamprof.events.frames import describe, origin
 from streamprof.predict.whatif.lives import Lives, Recorded, total
-from streamprof.snapshot.scope_tree import fold_index
+from streamprof.snapshot.scope_tree import fold_index, up_to_index
 
-_NESTING = 3
+_NESTING = 4
 _LEAST_LAYERS = 4  # of a plain sequence
 
 
@@ -28,33 +28,23 @@ def ways_to_divide(recorded: Recorded) -> list[Blocks]:
     return by_scope or list(_by_stack(recorded))
 
 
-def _numbered_prefix(scope: str, depth: int) -> str:
-    names = scope.split("/")
-    numbered = [position for position, name in enumerate(names) if fold_index(name) != name]
-    return "/".join(names[: numbered[depth] + 1]) if depth < len(numbered) else ""
-
-
-def _family(prefix: str) -> str:
-    return "/".join(map(fold_index, prefix.split("/")))
-
-
 def _by_scope(forward: Lives, depth: int) -> Iterator[Blocks]:
-    prefixes = {scope: _numbered_prefix(scope, depth) for scope in {each.scope for each in forward}}
+    prefixes = {scope: up_to_index(scope, depth) for scope in {each.scope for each in forward}}
     members: dict[str, set[str]] = defaultdict(set)
     for prefix in filter(None, prefixes.values()):
-        members[_family(prefix)].add(prefix)
+        members[fold_index(prefix)].add(prefix)
     calls = [
         (prefix, list(lives))
         for prefix, lives in groupby(forward, lambda life: prefixes[life.scope])
-        if len(members.get(_family(prefix), ())) > 1
+        if len(members.get(fold_index(prefix), ())) > 1
     ]
-    composite = {_family(prefix) for prefix, lives in calls if _has_parts(prefix, lives)}
-    calls = [call for call in calls if not composite or _family(call[0]) in composite]
+    composite = {fold_index(prefix) for prefix, lives in calls if _has_parts(prefix, lives)}
+    calls = [call for call in calls if not composite or fold_index(call[0]) in composite]
     if not calls:
         return
     sizes: Counter[str] = Counter()
     for prefix, lives in calls:
-        sizes[_family(prefix)] += total(lives)
+        sizes[fold_index(prefix)] += total(lives)
     name = ", ".join(family for family, _ in sizes.most_common())
     name = "of the model" if name == "*" else name
     yield Blocks(name, [(lives[0].start, lives[-1].start) for _, lives in calls])

@@ -11,6 +11,8 @@ def checkpointing(recorded: Recorded) -> Change | None:
     ways = ways_to_divide(recorded) if recorded.trains else []
     if not ways:
         return None
+    if recorded.is_transformers_model:  # whose own switch takes the outermost blocks
+        ways = ways[:1]
     best = min(ways, key=lambda way: recorded.peak(_checkpointed(way, recorded, recorded.lives)))
     what = f"checkpoint the {len(best.spans)} blocks {best.name}"
     code = "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
@@ -21,7 +23,8 @@ def checkpointing(recorded: Recorded) -> Change | None:
             "use_reentrant=False)"
         )
     elif recorded.is_transformers_model:
-        code = "model.gradient_checkpointing_enable()"
+        code = "model.gradient_checkpointing_enable()  # if it has none, checkpoint() each block"
+        code = "TrainingArguments(gradient_checkpointing=True)" if recorded.has_trainer else code
     return Change("checkpointing", what, code, partial(_in_any_pass, best.name, best.segments))
 
 

@@ -150,10 +150,18 @@ class Recorded:
         return self.stacks.frames(life.event.stack)
 
     @cached_property
-    def is_transformers_model(self) -> bool:
+    def _files(self) -> set[str]:
         stacks = {life.event.stack for life in self.forward}
-        files = {frame.file for stack in stacks for frame in self.stacks.frames(stack)}
-        return any("transformers/models/" in file.replace("\\", "/") for file in files)
+        frames = (frame for stack in stacks for frame in self.stacks.frames(stack))
+        return {frame.file.replace("\\", "/") for frame in frames}
+
+    @property
+    def is_transformers_model(self) -> bool:
+        return any("transformers/models/" in file for file in self._files)
+
+    @property
+    def has_trainer(self) -> bool:
+        return any(file.endswith("transformers/trainer.py") for file in self._files)
 
     def levels(self, lives: Lives) -> NDArray[np.int64]:
         """The live bytes after each birth of this pass, in order."""

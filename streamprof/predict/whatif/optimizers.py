@@ -46,6 +46,7 @@ def leaner_optimizer(recorded: Recorded) -> Change | None:
     if 2 * total(recorded.of("optimizer")) <= total(_gradients(recorded, recorded.lives)):
         return None
     code = "optimizer = torch.optim.Adafactor(model.parameters(), foreach=False)"
+    code = "TrainingArguments(optim='adafactor')" if recorded.has_trainer else code
     what = "use an optimizer with almost no state (it trains differently)"
     return Change("optimizer", what, code, _with_adafactor)
 

@@ -1,6 +1,8 @@
 """The whole model in bfloat16."""
 
-from streamprof.predict.whatif.lives import MOMENT, Change, Lives, Recorded, total
+import math
+
+from streamprof.predict.whatif.lives import MOMENT, Change, Life, Lives, Recorded, total
 
 
 def precision(recorded: Recorded) -> Change | None:
@@ -9,6 +11,10 @@ def precision(recorded: Recorded) -> Change | None:
         return None
     what = "hold weights, state and activations in bfloat16 (check that it still converges)"
     return Change("precision", what, "model.to(torch.bfloat16)  # and its inputs", _in_bfloat16)
+
+
+def _place_and_heads(life: Life) -> tuple[str, int]:
+    return life.scope.removeprefix("backward/"), math.prod((life.event.shape or ())[:-2])
 
 
 def _in_bfloat16(recorded: Recorded, lives: Lives) -> Lives:
@@ -23,20 +29,20 @@ def _in_bfloat16(recorded: Recorded, lives: Lives) -> Lives:
         if any(frame.file.endswith("loss_utils.py") for frame in recorded.frames(life))
     ]
     softmaxes = by_op.get("aten::_softmax", []) if norms and recorded.is_transformers_model else []
-    wide = {
-        life.event.stack for life in (*losses, *softmaxes, *by_op.get("aten::_safe_softmax", []))
-    }
+    wide = {life.event.stack for life in (*losses, *softmaxes)} - {None}
     norm_scopes = {f"backward/{life.scope}" for life in norms if life.scope}
+    # PyTorch's own lines are in no stack, so these are known by having a matrix for each head.
+    attentions = set(map(_place_and_heads, by_op.get("aten::_safe_softmax", [])))
 
     result = []
     for life in lives:
-        stays = (life.event.stack in wide - {None} or life.scope in norm_scopes) and life.role in (
-            "activation",
-            "temporary",
+        stays = life.role in ("activation", "temporary") and (
+            life.event.stack in wide
+            or life.scope in norm_scopes
+            or _place_and_heads(life) in attentions
         )
-        if recorded.is_cast_weight(life) and life.role == "activation":
-            continue
-        result.append(life if stays or life.event.dtype != "float32" else life.scaled(1 / 2))
+        if not (recorded.is_cast_weight(life) and life.role == "activation"):
+            result.append(life if stays or life.event.dtype != "float32" else life.scaled(1 / 2))
     at = {life.start: life for life in lives}
     # A norm saves a wide copy of its input in place of the input; its result follows its rsqrt.
     result += [
