@@ -8,8 +8,9 @@ from streamprof import Collector, TensorProduce, replay
 from streamprof.events import Frame, Stack
 from streamprof.handlers.detail import DetailHandler
 from streamprof.render.report import page_html
-from streamprof.render.report.limits import finest_within
+from streamprof.render.report.limits import Limits, finest_within
 from streamprof.render.report.model import Report, page_data
+from streamprof.render.report.sections import Table
 from tests.render import runs
 from tests.render.runs import data_of, report
 from tests.support import cli, write_log
@@ -76,6 +77,12 @@ def test_the_page_keeps_its_size_and_its_sums_with_256_devices():
     assert all(sum(peak_rows(device)) == device["peak"]["bytes"] for device in data["devices"])
 
 
+def test_a_table_that_is_cut_says_by_how_much():
+    table = Table("Operators", {"name": "text"}, [[f"op{n}"] for n in range(500)])
+    data = table.data(Limits(scale=0.01))
+    assert (len(data["rows"]), data["leftOut"]) == (200, 300)
+
+
 def test_a_page_that_cannot_fit_is_still_made():
     assert finest_within(1, lambda limits: {"rows": limits.rows}) == {"rows": 4}
 
@@ -99,7 +106,7 @@ def test_the_svg_collapses_the_start_up_and_says_so(tmp_path):
     # The steps take 3 s of 63, and now all but the mark's width of the axis from 142 to 1176.
     assert min(tensor_lefts(svg)) < 180
     assert max(tensor_lefts(svg)) > 1080
-    assert re.search(r"The time axis leaves out (59.9|60.0) s in which nothing changes", svg)
+    assert re.search(r"The time axis leaves out (59.9|60.0) s without a recorded change", svg)
 
 
 def test_the_svg_squeezes_a_busy_start_up(tmp_path):

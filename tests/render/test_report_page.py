@@ -201,7 +201,7 @@ def test_the_colours_follow_category_line_or_scope(long):
 
 def test_the_start_up_is_collapsed_unless_the_plain_time_is_chosen(long):
     long.click("#reset")
-    assert "nothing changes for 60.0 s" in hover(long, 0.005, 0.02)
+    assert "no recorded change for 60.0 s" in hover(long, 0.005, 0.02)
     assert "step 2" in hover(long, 0.07, 0.02)
     long.select_option("#axis", "clock")
     assert "step" not in hover(long, 0.8, 0.02)
@@ -241,6 +241,22 @@ def test_a_finding_leads_to_its_tensors_and_so_does_its_scope(long, long_log):
 def test_the_capacity_comes_with_the_forecast(long, long_log):
     forecast = f"full in {leak_of(long_log)['steps_to_oom']:,} steps"
     assert forecast in long.get_attribute("#overview-plot", "aria-label")
+
+
+BARS = """[...document.querySelectorAll("#options > table tr")].map(({ cells }) => {
+  const [, track, size] = cells;
+  const [bar, line] = [...track.firstChild.children].map((part) => part.getBoundingClientRect());
+  return [size.title, bar.width / (line.left - bar.left)];
+})"""
+
+
+def test_each_option_is_a_bar_against_the_capacity_line(long, long_log):
+    device = cli("replay", long_log, "--json").json["devices"]["cuda:0"]
+    peaks = [device["peak"]["bytes"], *(option["peak_after"] for option in device["options"])]
+    titles, shares = zip(*long.evaluate(BARS), strict=True)
+    assert len(peaks) > 1
+    assert list(map(exact_bytes, titles)) == peaks
+    assert shares == pytest.approx([peak / (125 * 2**20) for peak in peaks], abs=0.02)
 
 
 FOCUS = """() => {
@@ -366,6 +382,22 @@ def test_an_input_gets_the_views_that_it_has(tab, url_of, source, titles):
     path = sample(source) if source else ROOT / "examples" / "transformer.pt.trace.json.gz"
     with visiting(tab, url_of(path)) as page:
         assert page.locator("#sections h2").all_inner_texts() == titles
+
+
+def test_a_sampled_run_claims_nothing_between_its_samples(tab, folder, url_of):
+    header = {"ev": "header", "version": 1, "sampled": True}
+    records = [
+        header,
+        *runs.SMALL[:2],
+        {"ev": "sample", "on": True},
+        *runs.SMALL[2:6],
+        {"ev": "step", "t": EPOCH + 55 * MS, "step": 1},
+    ]
+    records += [{"ev": "sample", "on": False}, *runs.SMALL[6:]]
+    with visiting(tab, url_of(write_log(folder / "sampled", records))) as page:
+        assert "Sampled peak on cuda:0" in page.inner_text("#figures")
+        assert "Between samples" not in hover(page, 0.2, 0.02)
+        assert re.search(r"Between samples.*still followed", hover(page, 0.8, 0.02), re.DOTALL)
 
 
 def test_incomplete_input_is_announced(tab, folder, url_of, small_log):

@@ -12,8 +12,11 @@ import pytest
 from streamprof.export.report import Wishes
 from streamprof.handlers import detail
 from streamprof.readers.io.source import ReadOptions
+from streamprof.serve.dashboard import serving
 from streamprof.serve.report import ReportSite, served_run
 from streamprof.serve.site import listening
+from streamprof.snapshot import Snapshot
+from streamprof.snapshot.status import Activity
 from tests.browser import (
     BROWSERS,
     browser_tab,
@@ -129,6 +132,13 @@ def test_an_update_disturbs_nothing_that_the_user_does(tab, tmp_path):
         wait_for_text(page, "#link", "The server has stopped")
 
 
+def test_a_tail_that_is_behind_shows_its_progress(tab):
+    with serving(["log"], "127.0.0.1", 0) as dashboard, visiting(tab, dashboard.url) as page:
+        dashboard.publish(Snapshot(status="catching_up", activity=Activity(progress=0.42)))
+        wait_for_text(page, "#status", "Catching up, 42%")
+        assert page.inner_text("#link") == "Connected"
+
+
 def test_the_page_reconnects_to_a_tail_that_is_started_again(tab, tmp_path):
     log = write_log(tmp_path / "log", runs.training(12))
     with tail_page(tab, log, "--capacity", "90MiB") as (page, process):
@@ -143,7 +153,7 @@ def test_the_page_reconnects_to_a_tail_that_is_started_again(tab, tmp_path):
         with serving_command("tail", log, port=urlsplit(page.url).port):
             wait_for_text(page, "#figures", "1.04 GiB")
             assert page.inner_text("#link") == "Connected"
-            assert page.inner_text("#status").startswith("Last event")
+            wait_for_text(page, "#status", "/^Last event/")
             assert page.input_value("#step") == step
 
 

@@ -20,7 +20,12 @@ class Blame:
 
     def __init__(self, finding: Finding) -> None:
         sites = finding.sites
-        if not sites and finding.kind != "oom" and (finding.scope or finding.line):
+        if (
+            not sites
+            and finding.t is None
+            and finding.kind != "oom"
+            and (finding.scope or finding.line)
+        ):
             sites = [Site(finding.scope or "", finding.line or "")]  # as the first release saved it
         self._sites = {(site.scope, site.line) for site in sites}
         # One site may stand for many, by what their scopes and lines have in common.

@@ -25,7 +25,7 @@ def device_data(snapshot: Snapshot, name: str, detail: Detail, limits: Limits) -
     device, start = snapshot.devices[name], snapshot.start
     findings = [finding for finding in snapshot.findings if finding.device == name]
     pack = TensorPack(snapshot, name, thinned(detail, limits.changes, findings), limits)
-    peak, reserved = device.peak, device.reserved
+    peak, reserved, counted = device.peak, device.reserved, device.counted
     return {
         "name": printable(name),
         "number": list(snapshot.devices).index(name),
@@ -33,6 +33,10 @@ def device_data(snapshot: Snapshot, name: str, detail: Detail, limits: Limits) -
         "capacity": snapshot.capacity_of(name),
         "liveBytes": device.live_bytes,
         "liveCount": device.live_count,
+        "isTotals": device.totals,
+        "isMoment": device.coverage == "moment",
+        "countedPeak": device.counted_peak if snapshot.sampled else device.unseen_peak,
+        "counted": _curve(counted.timeline, limits) if counted and not counted.resident else None,
         "peak": {
             "t": peak.t - start,
             "bytes": peak.bytes,

@@ -44,6 +44,11 @@ def _device_order(snapshot: Snapshot) -> list[str]:
     return sorted((name for name, _ in devices_by_peak(snapshot)), key=rank)
 
 
+def _samples(snapshot: Snapshot) -> list[tuple[int, int]]:
+    ends = ((each.start, snapshot.t if each.end is None else each.end) for each in snapshot.samples)
+    return [(start - snapshot.start, end - snapshot.start + 1) for start, end in ends]
+
+
 def _data(report: Report, limits: Limits) -> Data:
     snapshot, names = report.snapshot, _device_order(report.snapshot)
     others = limits._replace(share=_FULL_DEVICES / max(len(names) - 1, _FULL_DEVICES))
@@ -60,6 +65,7 @@ def _data(report: Report, limits: Limits) -> Data:
         "start": str(snapshot.start),
         "lead": snapshot.start - snapshot.origin,
         "span": snapshot.t - snapshot.start,
+        "samples": _samples(snapshot) if snapshot.sampled else None,
         "input": printable(shlex.join(report.reopen)),
         "devices": [
             device_data(

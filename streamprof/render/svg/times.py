@@ -100,7 +100,7 @@ class TimeAxis:
             if 0 < scale < 1:
                 yield svg.line(left, bottom + 1, right, bottom + 1, svg.INK, "2 2")
             elif not scale:
-                words = f"collapsed: nothing changes for {format_time(end - start, clock)}"
+                words = f"collapsed: no recorded change for {format_time(end - start, clock)}"
                 yield svg.box(left + 2, top, right - left - 4, bottom - top, "#ffffffa6", words)
                 for x in (left + 2, right - 2):
                     yield svg.line(x, top, x, bottom, svg.MUTED, "2 3")
@@ -109,6 +109,6 @@ class TimeAxis:
     def remarks(self, clock: str) -> Iterator[str]:
         if idle := sum(end - start for start, end, scale in self._pieces if not scale):
             length = format_time(idle, clock)
-            yield f"The time axis leaves out {length} in which nothing changes, at the marks //."
+            yield f"The time axis leaves out {length} without a recorded change, at the marks //."
         if any(0 < piece.scale < 1 for piece in self._pieces):
             yield "The start-up, where the axis is dotted, is squeezed."

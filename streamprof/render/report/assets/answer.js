@@ -2,6 +2,10 @@
 
 const TOP_HOLDERS = 4;
 
+const peakWord = () =>
+  state.device.isMoment ? "Live" : state.data.samples ? "Sampled peak" : "Peak";
+const inTensors = (count) => (state.device.isTotals ? "" : ` in ${plural(count, "tensor")}`);
+
 const showDevice = (deviceName) => choose({ ...UNCHOSEN, deviceName });
 
 function renderWarnings() {
@@ -33,7 +37,7 @@ function renderWarnings() {
   );
 }
 
-function figures({ name, peak, reserved, capacity, model, liveBytes, phases }) {
+function figures({ name, peak, reserved, capacity, model, liveBytes, countedPeak, phases }) {
   const figure = (label, bytes) =>
     element(
       "div",
@@ -53,12 +57,15 @@ function figures({ name, peak, reserved, capacity, model, liveBytes, phases }) {
     element(
       "div",
       { class: "figures" },
-      figure(`Peak on ${name}`, peak.bytes),
+      figure(`${peakWord()} on ${name}`, peak.bytes),
+      countedPeak > 0 && figure("Counted by the allocator", countedPeak),
       reserved && figure("Reserved at most", reserved.peakBytes),
       capacity > 0 && figure(model || "Capacity", capacity),
-      figure(state.page.server?.status ? "Live at the last event" : "Live at the end", liveBytes),
+      !state.device.isMoment &&
+        !state.data.samples &&
+        figure(state.page.server?.status ? "Live at the last event" : "Live at the end", liveBytes),
     ),
-    muted(`${peak.exact} bytes in ${plural(peak.count, "tensor")} ${peak.place}`),
+    muted(`${peak.exact} bytes${inTensors(peak.count)} ${peak.place}`),
     peak.preexistingBytes > 0 &&
       muted(`${formatSize(peak.preexistingBytes)} of it is older than the recording.`),
     phases.length > 0 && muted("Peak of each phase: ", phases.map(phase)),
@@ -122,9 +129,11 @@ function renderHolders() {
   const by = peak.scopeRows.length && peak.by[way][0][1] * 50 < peak.bytes ? "scope" : way;
   refill(
     byId("holders-in-brief"),
-    element("h2", {}, "What holds the peak"),
+    element("h2", {}, `What holds ${state.device.isMoment ? "it" : "the peak"}`),
     element("div", {}, knownShare("category") > 0 && categoryBar(state.device.peak)),
-    element("table", { class: "brief" }, element("tbody", {}, holderRows(by))),
+    knownShare(by) > 0
+      ? element("table", { class: "brief" }, element("tbody", {}, holderRows(by)))
+      : !knownShare("category") && muted("The input does not say."),
   );
 }
 

@@ -3,6 +3,12 @@
 const NARROW = 640;
 const isNarrow = () => byId("plot").clientWidth < NARROW;
 
+const allocatorCurves = () =>
+  [
+    { curve: state.device.reserved?.timeline, colour: "--reserved", label: "reserved" },
+    { curve: state.device.counted, colour: "--muted", label: "counted by the allocator" },
+  ].filter(({ curve }) => curve);
+
 class Plot {
   /** The margins are in pixels; `range` is the time on show. */
   constructor(id, { top, below, left, right = 1 }, range, axisMode) {
@@ -100,12 +106,12 @@ class Plot {
     return path;
   }
 
-  drawReserved() {
-    const curve = state.device.reserved?.timeline;
-    if (!curve) return;
-    this.pen.strokeStyle = this.colour("--reserved");
+  drawCurves() {
     this.pen.lineWidth = 1.5;
-    this.pen.stroke(this.stairs(curve, curve.max));
+    for (const { curve, colour } of allocatorCurves()) {
+      this.pen.strokeStyle = this.colour(colour);
+      this.pen.stroke(this.stairs(curve, curve.max));
+    }
     this.pen.lineWidth = 1;
   }
 
@@ -141,6 +147,14 @@ class Plot {
     }
   }
 
+  drawUnsampled() {
+    const edges = state.data.samples && [0, ...state.data.samples.flat(), wholeRun()[1]];
+    for (let place = 0; place < edges?.length; place += 2) {
+      const [left, right] = [this.x(edges[place]), this.x(edges[place + 1])];
+      this.fill("--panel", left, this.top, Math.max(right - left, 0), this.bottom - this.top, 0.6);
+    }
+  }
+
   drawFailures() {
     const positions = state.device.ooms.map(({ t }) => findingPosition({ t, kind: "oom" }));
     const shown = positions.filter((position) => this.axis.shows(position));
@@ -155,16 +169,20 @@ class Plot {
     const length = piece && formatTime(piece.end - piece.start, state.data.clock);
     return [
       element("b", {}, placeWords(position)),
-      piece?.isFold && muted(`Collapsed: nothing changes for ${length}.`),
+      piece?.isFold && muted(`Collapsed: no recorded change for ${length}.`),
+      !isRecorded(position) && muted(BETWEEN_SAMPLES),
       piece?.isSqueezed && muted("The start-up is squeezed."),
     ];
   }
 
-  reservedDetails(x) {
-    const curve = state.device.reserved?.timeline;
-    return [
-      "reserved",
-      curve && formatLevel(...levelRange(curve, this.axis.position(x), this.axis.position(x + 1))),
-    ];
+  levelDetails(x, low, high) {
+    const range = [this.axis.position(x), this.axis.position(x + 1)];
+    return facts([
+      [isRecorded(range[0]) ? "live" : "still followed", formatLevel(low, high)],
+      ...allocatorCurves().map(({ curve, label }) => [
+        label,
+        formatLevel(...levelRange(curve, ...range)),
+      ]),
+    ]);
   }
 }

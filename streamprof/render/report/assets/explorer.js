@@ -17,7 +17,7 @@ function renderSwitches() {
     ["stack", "Stacked"],
     ["addresses", "Addresses"],
   ];
-  switches("picture", pictures, state.picture, (picture) => choose({ picture }));
+  switches("picture", pictures, pictureShown(), (picture) => choose({ picture }));
   const ways = ["category", "line", "scope", "name"];
   refill(
     byId("colour"),
@@ -96,15 +96,15 @@ function renderCoverage() {
   const inView = tensors.counted.filter(({ start, end }) => end > axis.from && start < axis.to);
   const groups = inView.filter(({ kind }) => kind.count > 1);
   const isKnown = tensors.covers(axis.from, axis.to);
+  const known = state.device.isTotals
+    ? "The input holds sums, not single tensors."
+    : isRecorded(axis.from, axis.to)
+      ? `All ${plural(tensorCount(inView), "tensor")} of this view.`
+      : `${plural(tensorCount(inView), "recorded tensor")}. ${BETWEEN_SAMPLES} Those stretches are pale.`;
   const grouping =
     groups.length > 0 &&
     ` ${formatCount(tensorCount(groups))} that last through it are drawn as ${plural(groups.length, "group")}.`;
-  refill(
-    byId("coverage"),
-    isKnown
-      ? [`All ${plural(tensorCount(inView), "tensor")} of this view.`, grouping]
-      : missingDetail(),
-  );
+  refill(byId("coverage"), isKnown ? [known, grouping] : missingDetail());
   const buttons = ownTensors().covers(...wholeRun()) ? [] : windowButtons();
   refill(byId("windows"), buttons.length > 0 && ["Every tensor is kept for:", buttons]);
 }
@@ -123,9 +123,13 @@ function missingDetail() {
 }
 
 function renderExplorer() {
-  byId("explorer").hidden = !state.device;
-  if (!state.device) return;
-  const isStack = state.picture === "stack";
+  const { device } = state;
+  // One moment has a picture only if it has addresses.
+  byId("explorer").hidden =
+    !device || (device.isMoment && device.addresses.bands.every((band) => band[3]));
+  if (byId("explorer").hidden) return;
+  byId("overview-plot").hidden = device.isMoment;
+  const isStack = pictureShown() === "stack";
   const left = isStack || isNarrow() ? 62 : 116;
   plots.overview = new Overview(left).draw();
   plots.zoomed = new (isStack ? StackPlot : AddressPlot)(left).draw();

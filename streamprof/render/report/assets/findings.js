@@ -62,7 +62,8 @@ function findingCard(finding) {
 }
 
 /** Each peak as a bar, against the capacity. */
-function optionBars({ options, peak, capacity }) {
+function optionBars({ options, peak, capacity: limit }) {
+  const capacity = limit && limit < CAPACITY_IN_SCALE * peak.bytes ? limit : null;
   const whole = Math.max(peak.bytes, capacity ?? 0, ...options.map(({ peakAfter }) => peakAfter));
   const row = ({ what, peakAfter, method, code = [] }) => {
     const verdict = capacity && (peakAfter <= capacity ? "fits" : "over");

@@ -62,7 +62,7 @@ function flameParts(node, least) {
 function flameButton(node, left, width, whole) {
   const label = node.path.at(-1) ?? "all";
   const hue = [...label].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 360, 7);
-  const amount = `${formatSize(node.bytes)} in ${plural(node.count, "tensor")}, ${formatShare(node.bytes / (whole || 1))}`;
+  const amount = `${formatSize(node.bytes)}${inTensors(node.count)}, ${formatShare(node.bytes / (whole || 1))}`;
   const widen = () => {
     hideTooltip();
     choose({ flamePath: node.isRest ? node.path.slice(0, -1) : node.path });

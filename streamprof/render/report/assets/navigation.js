@@ -82,7 +82,8 @@ function surroundings(position) {
 function goToMoment(position, range = null) {
   Object.assign(state, { moment: position, flamePath: [] });
   zoomTo(range ?? surroundings(position ?? peakPosition()));
-  if (!byId("explorer").contains(document.activeElement)) {
+  if (byId("explorer").hidden) byId("totals").scrollIntoView();
+  else if (!byId("explorer").contains(document.activeElement)) {
     byId("explorer").scrollIntoView({ block: "start" });
     byId("plot").focus({ preventScroll: true });
   }

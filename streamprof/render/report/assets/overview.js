@@ -3,12 +3,13 @@
 const FORECAST_SHARE = 0.24; // of the width
 const CAPACITY_IN_SCALE = 4; // times the highest level; a higher one is drawn at the top edge
 
-/** Colour, label and upper edge, from the back to the front. */
+/** Colour and upper edge, from the back to the front. */
 function timelineLayers({ min, max, parts }) {
-  if (!parts.length)
+  // No colour may mean one thing here and another in the zoom.
+  if (!parts.length || colourBy() !== "category")
     return [
-      ["--range", max],
-      ["--series-0", min],
+      ["--unknown", max],
+      ["--older", min],
     ];
   let edge = max.map(() => 0);
   const rank = ([name]) => [OLDER, "parameter", "optimizer", "gradient"].reverse().indexOf(name);
@@ -40,10 +41,14 @@ class Overview extends Plot {
       "overview-plot",
       { top: 2, below: 24, left, right },
       wholeRun(),
-      state.axis === "clock" ? "clock" : "busy",
+      state.axis === "clock" || state.data.samples ? "clock" : "busy",
     );
-    const { timeline, reserved, capacity } = state.device;
-    const highest = Math.max(...timeline.max, ...(reserved?.timeline?.max ?? []), 1);
+    const { timeline, capacity } = state.device;
+    const highest = Math.max(
+      ...timeline.max,
+      ...allocatorCurves().flatMap(({ curve }) => curve.max),
+      1,
+    );
     this.hasCapacity = capacity > 0 && capacity < CAPACITY_IN_SCALE * highest;
     [this.low, this.high] = [
       0,
@@ -85,7 +90,8 @@ class Overview extends Plot {
         this.pen.fillStyle = this.colour(colour);
         this.pen.fill(path);
       }
-      this.drawReserved();
+      this.drawUnsampled();
+      this.drawCurves();
       this.fill("--card", this.left, this.top, from - this.left, this.bottom, 0.4);
       this.fill("--card", to, this.top, this.right - to, this.bottom, 0.4);
       for (const { t } of state.device.ooms)
@@ -125,7 +131,7 @@ class Overview extends Plot {
       .map(([name, levels]) => [keyLabel("category", name), formatSize(levels[bucket])]);
     return [
       this.placeDetails(x, from),
-      facts([["live", formatLevel(low, high)], this.reservedDetails(x)]),
+      this.levelDetails(x, low, high),
       parts.length > 0 && [low < high && muted("At its highest:"), facts(parts)],
     ];
   }

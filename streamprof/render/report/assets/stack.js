@@ -12,12 +12,13 @@ function pixel(hex, otherHex, share) {
 class StackPlot extends ZoomedPlot {
   constructor(left) {
     super(left);
-    const { reserved, capacity } = state.device;
+    const { from, to } = this.axis;
     const live = Math.max(...this.columns.map(({ high }) => high), 1);
-    const held = reserved?.timeline
-      ? levelRange(reserved.timeline, this.axis.from, this.axis.to)[1]
-      : 0;
-    const highest = Math.max(live, ...[held, capacity].filter((level) => level < 1.6 * live));
+    const lines = [
+      state.device.capacity,
+      ...allocatorCurves().map(({ curve }) => levelRange(curve, from, to)[1]),
+    ];
+    const highest = Math.max(live, ...lines.filter((level) => level < 1.6 * live));
     [this.low, this.high] = state.bytes ?? [0, highest * 1.1];
   }
 
@@ -63,7 +64,7 @@ class StackPlot extends ZoomedPlot {
           isPicked,
           isDimmed,
           isPlain,
-          base: -1,
+          base: -Infinity,
           since: 0,
           label: null,
         });
@@ -136,7 +137,7 @@ class StackPlot extends ZoomedPlot {
     this.clipped(() => {
       for (const { tensor, label, isDimmed } of strips)
         if (label && !isDimmed) this.drawLabel(tensor, label.x, label.y, label.width);
-      this.drawReserved();
+      this.drawCurves();
       const { capacity } = state.device;
       if (!capacity || capacity > this.high) return;
       this.line("--alert", this.left, this.y(capacity), this.right, this.y(capacity), [6, 3]);
@@ -170,7 +171,7 @@ class StackPlot extends ZoomedPlot {
     return [
       this.columns.some(({ isKnown }) => !isKnown) &&
         legendEntry(["--unknown", "not in detail, at its highest"]),
-      state.device.reserved?.timeline && legendEntry(["--reserved", "reserved"]),
+      allocatorCurves().map(({ colour, label }) => legendEntry([colour, label])),
     ];
   }
 }

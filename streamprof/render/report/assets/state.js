@@ -11,7 +11,7 @@ const state = {
   times: null, // the zoom, as offsets from the start; null until the user has chosen one
   bytes: null, // likewise, in the stacked picture
   addresses: null, // and in the picture of addresses
-  picture: "stack",
+  picture: null,
   axis: "busy",
   colourBy: null,
   search: "",
@@ -57,12 +57,14 @@ function ownTensors() {
 }
 
 const tensorsFor = (from, to) => (state.fetched?.covers(from, to) ? state.fetched : ownTensors());
+const pictureShown = () => state.picture ?? (state.device.isMoment ? "addresses" : "stack");
 const wholeRun = () => [0, state.data.span + 1];
 const timeWindow = () => state.times ?? openingWindow();
 
 /** A short run opens whole, and a long one at the step of its peak. */
 function openingWindow() {
   const tensors = ownTensors();
+  if (state.device.isMoment) return [peakPosition(), wholeRun()[1]];
   const window = (reason) => tensors.windows.find((each) => each.reason === reason);
   const isShort = tensors.covers(...wholeRun()) && state.device.steps.length <= STEPS_AT_A_GLANCE;
   const first = window("chosen") ?? (!isShort && window("peak"));
@@ -104,6 +106,12 @@ function placeWords(position) {
   const phase = tensors.phases.find(({ from, to }) => from <= position && position < to);
   return present([moment(position), first !== undefined && step, phase?.name]).join(", ");
 }
+
+/** Whether every tensor was recorded then. Between samples, only earlier ones are followed. */
+const isRecorded = (from, to = from) =>
+  state.data.samples?.some(([start, end]) => start <= from && to <= end) ?? true;
+
+const BETWEEN_SAMPLES = "Between samples, only the tensors of earlier ones are followed.";
 
 /** The timeline's lowest and highest level from one position to another. */
 function levelRange({ bucket, min, max }, from, to = from) {
@@ -150,6 +158,9 @@ function markTest(tensors) {
   if (!tests.length) return null;
   const verdicts = tensors.kinds.map((kind) => tests.every((test) => test(kind)));
   const at = named && findingPosition(finding);
-  return ({ kind, start = at, end = Infinity }) =>
-    verdicts[kind.number] && (!named || (start <= at && at < end));
+  const isLive = ({ start = at, end = Infinity }) => start <= at && at < end;
+  // A finding may also be about memory that has been freed.
+  const isOfLive =
+    named && tensors.counted.some((each) => named.has(each.kind.number) && isLive(each));
+  return (tensor) => verdicts[tensor.kind.number] && (!isOfLive || isLive(tensor));
 }

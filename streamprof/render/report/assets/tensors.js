@@ -32,6 +32,17 @@ function spreadTies(times) {
   return positions;
 }
 
+/** A phase pauses between two calls of a model. A short pause is no break in it. */
+function joinedPhases({ phases, texts }) {
+  const joined = [];
+  for (const [from, to, text] of phases) {
+    const before = joined.at(-1);
+    if (before?.name === texts[text] && from - before.to < (to - before.from) / 10) before.to = to;
+    else joined.push({ from, to, name: texts[text] });
+  }
+  return joined;
+}
+
 /** What tensors that are alike share. With a `count` above 1, it is a group of them. */
 class Kind {
   constructor(pack, number) {
@@ -121,7 +132,7 @@ class Tensors {
     }));
     this.named = pack.named.map((kinds) => kinds && new Set(kinds));
     this.steps = pack.steps;
-    this.phases = pack.phases.map(([from, to, name]) => ({ from, to, name: pack.texts[name] }));
+    this.phases = joinedPhases(pack);
   }
 
   mergedWindows() {

@@ -12,7 +12,7 @@ const AMOUNT_COLUMNS = [
   ["share", "share"],
 ];
 
-const groupBy = () => state.groupBy ?? tellingWay(["line", "scope", "name"]);
+const groupBy = () => state.groupBy ?? tellingWay(["line", "scope", "name", "category"]);
 
 function groupTable(by, rows, whole) {
   const cell = (key) => ({
@@ -35,7 +35,12 @@ function groupTable(by, rows, whole) {
   return table(
     "groups",
     columns,
-    rows.map(({ key, bytes, count }) => [bytes, bytes / whole, count, cell(key)]),
+    rows.map(({ key, bytes, count }) => [
+      bytes,
+      bytes / whole,
+      state.device.isTotals ? null : count,
+      cell(key),
+    ]),
   );
 }
 
@@ -70,10 +75,9 @@ function exactRows(by) {
 }
 
 function totalWords({ position, isKnown }, live, shown) {
-  const amount = (tensors) =>
-    `${exactSize(totalSize(tensors))} in ${plural(tensorCount(tensors), "tensor")}`;
+  const amount = (tensors) => `${exactSize(totalSize(tensors))}${inTensors(tensorCount(tensors))}`;
   const picked = shown !== live && `${amount(shown)} picked out, of `;
-  if (isKnown) return [picked, `${amount(live)}.`];
+  if (isKnown) return [picked, `${amount(live)}. `, !isRecorded(position) && BETWEEN_SAMPLES];
   const level = formatLevel(...levelRange(state.device.timeline, position));
   return [
     picked,
@@ -111,7 +115,7 @@ function renderTotals() {
   const typed = totalsCommand(chosen, by);
   refill(
     byId("totals-title"),
-    `Live at ${chosen.isPeak ? "the peak" : placeWords(chosen.position)}`,
+    `Live at ${chosen.isPeak ? (state.device.isMoment ? "that moment" : `the ${peakWord().toLowerCase()}`) : placeWords(chosen.position)}`,
   );
   byId("at-peak").hidden = chosen.isPeak;
   switches("group-by", GROUPINGS, by, (way) => choose({ groupBy: way }));

@@ -78,7 +78,7 @@ class ZoomedPlot extends Plot {
       this.line("--alert", this.x(peak), this.top, this.x(peak), this.bottom, [4, 3]);
       this.flag(
         "--alert",
-        `peak ${formatSize(state.device.peak.bytes)}`,
+        `${peakWord().toLowerCase()} ${formatSize(state.device.peak.bytes)}`,
         this.x(peak),
         this.top + 13,
       );
@@ -104,6 +104,7 @@ class ZoomedPlot extends Plot {
   draw() {
     this.drawTimes();
     this.drawTensors();
+    this.clipped(() => this.drawUnsampled());
     this.drawPhases();
     this.drawSteps();
     this.drawFolds();
@@ -117,7 +118,7 @@ class ZoomedPlot extends Plot {
     return [
       tensor && [tensorDetails(tensor, this.tensors, true), element("hr", {})],
       this.placeDetails(x, position),
-      facts([["live", formatLevel(low, high)], this.reservedDetails(x)]),
+      this.levelDetails(x, low, high),
     ];
   }
 }
