@@ -79,8 +79,10 @@ def _by_place(tensors: Sequence[Tensor], totals: Holdings) -> dict[_Place, _Name
     return places
 
 
-def _largest_names(tensors: Sequence[Tensor]) -> set[int]:
-    """The hashes of those that can get a row."""
+def _largest_names(tensors: Sequence[Tensor]) -> set[int] | None:
+    """The hashes of those that can get a row; None if a sample shows that names are few."""
+    if len({tensor.name for tensor in tensors[:: _MANY // 2**13 + 1]}) < MAX_ROWS:
+        return None
     hashes = np.fromiter((hash(tensor.name) for tensor in tensors), np.int64, len(tensors))
     sizes = np.fromiter(map(attrgetter("size"), tensors), np.int64, len(tensors))
     best: list[tuple[int, int, int]] = []

@@ -90,40 +90,42 @@ class ChunkFeed:
         self._clock = live.clock
         self._index = index
         self._packers: dict[DeviceState, Packer] = defaultdict(Packer)
-        self._offsets: dict[DeviceState, dict[Tensor, int]] = defaultdict(dict)
         self.listeners: list[Callable[[DeviceState, Placed], None]] = []
         live.batch_listeners.append(self._take_batch)
 
     def _take_batch(self, device: DeviceState) -> None:
-        for placed in (Placed(device.finished, device.boxes, False), self._pack(device)):
-            if placed.tensors:
-                for listener in self.listeners:
-                    listener(device, placed)
+        if device.finished:
+            self._hand_on(device, Placed(device.finished, device.boxes, False))
+        if device.unplaced and (placed := self._pack(device)).tensors:
+            self._hand_on(device, placed)
+
+    def _hand_on(self, device: DeviceState, placed: Placed) -> None:
+        for listener in self.listeners:
+            listener(device, placed)
 
     def _pack(self, device: DeviceState) -> Placed:
-        packer, offsets = self._packers[device], self._offsets[device]
+        packer = self._packers[device]
         tensors, boxes = [], list[int]()
         for tensor in device.unplaced:
-            if tensor in offsets:
-                offset = offsets.pop(tensor)
+            if (offset := tensor.offset) is not None:
                 packer.give_back(offset, tensor.size)
                 tensors.append(tensor)
                 boxes += (offset % ADDRESS_LIMIT, tensor.size, tensor.event.t, tensor.ended or 0)
             elif tensor.size and tensor.event.only is None:
-                offsets[tensor] = packer.take(tensor.size)
+                tensor.offset = packer.take(tensor.size)
         return Placed(tensors, boxes, packed=True)
 
     def still_live(self, device: DeviceState, packed: bool) -> Iterator[Placed]:
         """In batches. They end at the present time."""
-        now, offsets = self._clock.now, self._offsets[device]
-        everyone = (
-            iter(offsets) if packed else chain(self._index.by_birth(device), device.views.values())
-        )
+        if packed and device not in self._packers:
+            return
+        now, everyone = self._clock.now, chain(self._index.by_birth(device), device.views.values())
         while batch := list(islice(everyone, _LIVE_AT_ONCE)):
             tensors, boxes = [], list[int]()
             for tensor in batch:
-                address = offsets[tensor] % ADDRESS_LIMIT if packed else tensor.address
+                address = tensor.offset if packed else tensor.address
                 if address is not None:
                     tensors.append(tensor)
-                    boxes += (address, tensor.size, tensor.event.t, now)
-            yield Placed(tensors, boxes, packed, live=True)
+                    boxes += (address % ADDRESS_LIMIT, tensor.size, tensor.event.t, now)
+            if tensors:
+                yield Placed(tensors, boxes, packed, live=True)

@@ -17,7 +17,7 @@ from streamprof.ledger.tensor import ScopeAccount, Tensor, Use
 FROM_LIVE = 2**16
 MAX_TEMPLATES = 4096
 
-_NUMBERS = struct.Struct("qqQ")  # time, size and address
+_NUMBERS = struct.Struct("qqQ")  # time, size, and the address or else 1 + the offset
 
 
 class CompactTensor(Struct, eq=False, gc=False):
@@ -57,6 +57,23 @@ class CompactTensor(Struct, eq=False, gc=False):
     def _address(self) -> int | None:
         return None if self.template.address is None else _NUMBERS.unpack_from(self.packed)[2]
 
+    @property
+    def offset(self) -> int | None:
+        if not self.packed or self.template.address is not None:
+            return self.template.offset
+        place: int = _NUMBERS.unpack_from(self.packed)[2]
+        return place - 1 if place else None
+
+    @offset.setter
+    def offset(self, offset: int) -> None:
+        if self.packed:
+            t, size, _ = _NUMBERS.unpack_from(self.packed)
+            self.packed = (
+                _NUMBERS.pack(t, size, (offset + 1) % 2**64) + self.packed[_NUMBERS.size :]
+            )
+        else:
+            self.template.offset = offset
+
 
 _PACKED = {
     "event": CompactTensor._event,
@@ -77,7 +94,7 @@ def _field(name: str) -> property:
             if value == read(self):
                 return
             own = {field: each(self) for field, each in _PACKED.items()}
-            self.template, self.packed = replace(self.template, **own), b""
+            self.template, self.packed = replace(self.template, offset=self.offset, **own), b""
         setattr(self.template, name, value)
 
     return property(read, write)

@@ -14,6 +14,7 @@ from streamprof.ledger.tensor import DeviceState, Tensor
 from streamprof.snapshot import Snapshot
 
 _SERIAL_BITS = 48
+_MOST_WAITING = 2**15
 _MANY = 2**18  # for more tensors than this, memory counts for more than time
 
 
@@ -58,7 +59,7 @@ class LiveIndex(Handler):
         for tensor in tensors:
             orders = self._orders[tensor.account.device]
             orders.waiting[tensor.serial] = tensor
-            if len(orders.waiting) >= _MANY:
+            if len(orders.waiting) >= _MOST_WAITING:
                 orders.take_waiting()
 
     def survivor_freed(self, tensor: Tensor) -> None:

@@ -426,7 +426,10 @@ class LiveState(Handler):
         return None
 
     def owners(self, after_serial: int = 0) -> Iterator[Tensor]:
-        """The tensors that hold memory now and were born after that serial, in no set order."""
+        """The tensors that hold memory now and were born after that serial.
+
+        The newest come first, but those that only a view keeps come last, in no set order.
+        """
         if self.tensors:  # `popitem` drops the empty slots at the end, which we would walk again
             self.tensors.setdefault(*self.tensors.popitem())
         young = takewhile(lambda t: t.serial > after_serial, reversed(self.tensors.values()))
@@ -435,7 +438,11 @@ class LiveState(Handler):
 
     def settle(self) -> None:
         """Hands the tensors that have survived since the last call to `survivor_listeners`."""
-        survivors = sorted(self.owners(self._settled_serial), key=attrgetter("serial"))
+        survivors = list(self.owners(self._settled_serial))
+        if self._orphans:
+            survivors.sort(key=attrgetter("serial"))
+        else:
+            survivors.reverse()
         self._settled_serial = self.serial
         if survivors:
             for listener in self.survivor_listeners:

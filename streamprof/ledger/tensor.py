@@ -35,6 +35,7 @@ class Tensor(Struct, eq=False, gc=False):
     last_use: Use | None = None  # of it or of any of its views
     first_use_step: int | None = None
     freed_after: int | None = None  # the serial of the latest tensor when its memory was freed
+    offset: int | None = None  # where it is drawn, if it has no address
 
     @property
     def given_name(self) -> str:
