@@ -62,7 +62,7 @@ function findingCard(finding) {
 }
 
 /** Each peak as a bar, against the capacity. */
-function optionBars({ options, peak, capacity: limit }) {
+function optionBars({ options, peak, capacity: limit, findings }) {
   const capacity = limit && limit < CAPACITY_IN_SCALE * peak.bytes ? limit : null;
   const whole = Math.max(peak.bytes, capacity ?? 0, ...options.map(({ peakAfter }) => peakAfter));
   const row = ({ what, peakAfter, method, code = [] }) => {
@@ -104,6 +104,8 @@ function optionBars({ options, peak, capacity: limit }) {
       capacity && `, against the capacity of ${formatSize(capacity)}`,
     ),
     bars([{ what: "as it is", peakAfter: peak.bytes }, ...options.slice(0, OPTIONS_AT_FIRST)]),
+    findings.some(({ kind }) => kind === "leak") &&
+      muted("While the leak goes on, each of these only buys time."),
     rest.length > 0 && disclosure("options", false, plural(rest.length, "more way"), bars(rest)),
   ];
 }
