@@ -1,5 +1,6 @@
 """Gathers what an input has to show into the report's page."""
 
+import gc
 import os
 from dataclasses import dataclass, replace
 from functools import partial
@@ -56,7 +57,9 @@ def gather_report(file: str, wishes: Wishes, progress: Progress | None = None) -
     missed = _missed_moments(report)
     if missed and file != STDIN and os.path.isfile(file):
         del report
+        gc.collect()
         report = _replayed(file, wishes, progress, missed)
+    gc.collect()  # a collector is a cycle, and would hold its live set while the page is made
     return report
 
 
