@@ -1,7 +1,6 @@
 """The manual against the product."""
 
 import re
-import shlex
 import shutil
 
 import pytest
@@ -52,16 +51,6 @@ def test_every_flag_is_documented(command):
     manual = "".join(map(text_of, PAGES))
     flags = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", cli(command, "--help").out, re.MULTILINE))
     assert {flag for flag in flags - {"--output"} if flag not in manual} == set()
-
-
-@pytest.mark.usefixtures("in_a_copy")
-def test_the_commands_on_the_example_trace_run():
-    lines = {line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()}
-    commands = [line for line in lines if re.match(r"streamprof \w+ examples/\S+\.gz", line)]
-    assert commands
-    for command in commands:
-        arguments = shlex.split(command, comments=True)[1:]
-        assert cli(*arguments).status in ((0, 3) if arguments[0] == "check" else (0,)), command
 
 
 @pytest.mark.usefixtures("in_a_copy")

@@ -117,6 +117,13 @@ class _Versioned(Struct):
     version: int
 
 
+def _check_curves(snapshot: Snapshot) -> None:
+    for device in snapshot.devices.values():
+        for each in filter(None, (device.timeline, device.reserved and device.reserved.timeline)):
+            if len({*map(len, (each.min, each.max, each.last, *each.by_category.values()))}) > 1:
+                raise msgspec.ValidationError("the curves of a timeline differ in length")
+
+
 def decode_snapshot(document: bytes, name: str) -> Snapshot:
     try:
         version = msgspec.json.decode(document, type=_Versioned).version
@@ -126,6 +133,7 @@ def decode_snapshot(document: bytes, name: str) -> Snapshot:
                 f"{SNAPSHOT_VERSION}; upgrade streamprof"
             )
         snapshot = msgspec.json.decode(document, type=Snapshot)
+        _check_curves(snapshot)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(
             f"{name} is a damaged snapshot ({error}); make it again with streamprof replay"
