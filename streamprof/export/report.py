@@ -123,6 +123,8 @@ def job_page(
 ) -> Data:
     """The most urgent rank, which is `first`, has half of the room; the others share the rest."""
     job = job_data(result, root.name)
+    for row, rank in zip(job["ranks"], result.ranks, strict=True):
+        row |= {"report": None, "path": printable(str(root / rank.file))}
     room = max(MAX_DATA_BYTES - size_in_page(job), 2 * _LEAST_RANK_BYTES)
     urgent, *others = by_urgency(result)
     reports = {urgent.file: page_data(first, room // 2 if others else room)}
@@ -136,5 +138,5 @@ def job_page(
         if done:
             done(count, len(files))
     for row, rank in zip(job["ranks"], result.ranks, strict=True):
-        row |= {"report": reports.get(rank.file), "path": printable(str(root / rank.file))}
+        row["report"] = reports.get(rank.file)
     return {"job": job}

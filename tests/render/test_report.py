@@ -6,9 +6,10 @@ import pytest
 
 from streamprof import Collector, TensorProduce, replay
 from streamprof.events import Frame, Stack
+from streamprof.export import report as export
 from streamprof.handlers.detail import DetailHandler
 from streamprof.render.report import page_html
-from streamprof.render.report.limits import Limits, finest_within
+from streamprof.render.report.limits import Limits, finest_within, size_in_page
 from streamprof.render.report.model import Report, page_data
 from streamprof.render.report.sections import Table
 from tests.render import runs
@@ -75,6 +76,22 @@ def test_the_page_keeps_its_size_and_its_sums_with_256_devices():
     assert len(page_html({"report": data}).encode()) <= MOST_BYTES
     assert len(data["devices"]) == 256
     assert all(sum(peak_rows(device)) == device["peak"]["bytes"] for device in data["devices"])
+
+
+def test_a_job_with_more_ranks_than_room_keeps_its_size_and_the_rank_that_leaks(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(export, "MAX_DATA_BYTES", 200_000)
+    (job := tmp_path / "job").mkdir()
+    for rank in range(8):
+        write_log(
+            job / f"rank{rank}.jsonl",
+            runs.training(18 if rank == 0 else 12, leak=4096 * (rank == 5)),
+        )
+    page = data_of(report(job, tmp_path))
+    assert size_in_page(page) <= 200_000
+    opens = [row["rank"] for row in page["job"]["ranks"] if row["report"]]
+    assert {0, 5} <= set(opens) < set(range(8))
 
 
 def test_a_table_that_is_cut_says_by_how_much():

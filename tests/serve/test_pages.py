@@ -117,6 +117,10 @@ def test_an_update_disturbs_nothing_that_the_user_does(tab, tmp_path):
         page.evaluate("getSelection().removeAllRanges()")
         wait_for_text(page, "#figures", f"{MIB + 3072:,} bytes")
 
+        page.click("#reset")
+        grow(produce(940, 0))
+        assert page.get_attribute("#reset", "aria-disabled") == "true"
+
         page.click("#unpin")
         page.click("#at-peak")
         page.hover("#holders >> text=t150")

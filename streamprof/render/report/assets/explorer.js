@@ -140,6 +140,6 @@ function renderExplorer() {
   renderSwitches();
   renderLegend();
   renderMatches();
-  renderCoverage();
   fetchDetailSoon();
+  renderCoverage();
 }

@@ -7,11 +7,18 @@ const UNZOOMED = { bytes: null, addresses: null };
 function insideRun([from, to]) {
   const [, end] = wholeRun();
   const width = Math.min(Math.max(to - from, LEAST_WIDTH, end * 2 ** -44), end);
+  if (width === end) return WHOLE_RUN;
   const start = Math.min(Math.max(from, 0), end - width);
   return start === from && width === to - from ? [from, to] : [start, start + width];
 }
 
 const zoomTo = (range, heights = UNZOOMED) => choose({ times: insideRun(range), ...heights });
+
+/** It draws only the plots, to keep up with a wheel. */
+function slideTo(range) {
+  state.times = insideRun(range);
+  renderExplorer();
+}
 
 /** Around a place in the zoomed plot. Zooming in goes by pixels, which may not be even in time. */
 function zoomBy(factor, x) {
@@ -21,12 +28,12 @@ function zoomBy(factor, x) {
     factor < 1
       ? [left, right].map((edge) => axis.position(x + (edge - x) * factor))
       : [axis.from, axis.to].map((edge) => at + (edge - at) * factor);
-  zoomTo(range, {});
+  slideTo(range);
 }
 
 function pan(share) {
   const [from, to] = timeWindow();
-  zoomTo([from + (to - from) * share, to + (to - from) * share], {});
+  slideTo([from + (to - from) * share, to + (to - from) * share]);
 }
 
 function stepRange(marks, place) {

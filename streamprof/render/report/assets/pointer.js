@@ -40,7 +40,8 @@ function onClick(plot, { x, y }) {
   if (plot === plots.overview) return zoomTo(surroundings(plot.axis.position(x)));
   const { index, position } = plot.columnAt(x);
   const isPeak = plot.tensors.peak !== null && index === plot.tensors.peak;
-  Object.assign(state, { moment: isPeak ? null : position, flamePath: [] });
+  const times = insideRun(timeWindow()); // or the view would follow a live run's next peak
+  Object.assign(state, { times, moment: isPeak ? null : position, flamePath: [] });
   pin(plot.tensorAt(x, y), x > (plot.left + plot.right) / 2 ? "left" : "right");
 }
 

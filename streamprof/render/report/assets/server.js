@@ -2,7 +2,7 @@
 
 const POLL_MILLISECONDS = 400;
 const RETRY_MILLISECONDS = 1000;
-const PATIENCE_MILLISECONDS = 8000; // for one answer
+const PATIENCE_MILLISECONDS = { "page.json": 8000, "detail.json": 60000 };
 
 const server = {
   isReached: true,
@@ -60,7 +60,7 @@ function renderStatus() {
 
 async function ask(route, query) {
   const given = Object.entries(query).filter(([, value]) => value !== null && value !== undefined);
-  const signal = AbortSignal.timeout(PATIENCE_MILLISECONDS);
+  const signal = AbortSignal.timeout(PATIENCE_MILLISECONDS[route]);
   const response = await fetch(`${route}?${new URLSearchParams(given)}`, { signal });
   if (!response.ok) throw new Error(await response.text());
   return response.json();
@@ -101,15 +101,16 @@ async function follow() {
     const answer = await ask("page.json", { ...state.page.server.editions, rank }).catch(
       () => null,
     );
+    const isBack = answer && !server.isReached;
     server.isReached = answer !== null;
     if (server.isReached) server.heardAt = performance.now();
     // Nothing moves between a press and its click, or under a drag.
     if (!server.isPressed && rank === state.rank) update(answer ?? {});
+    if (isBack && state.detailTrouble) choose({ detailWanted: null });
   }
 }
 
 let detailTimer = null;
-let detailWanted = null;
 
 /** Once the view has stood still for a moment. */
 function fetchDetailSoon() {
@@ -121,19 +122,20 @@ function fetchDetailSoon() {
     since: Math.floor(from),
     until: Math.ceil(to),
   };
-  if (JSON.stringify(query) === detailWanted) return;
-  detailWanted = JSON.stringify(query);
+  if (JSON.stringify(query) === state.detailWanted) return;
+  Object.assign(state, { detailWanted: JSON.stringify(query), detailTrouble: null });
   clearTimeout(detailTimer);
   detailTimer = setTimeout(() => fetchDetail(query), 60);
 }
 
 async function fetchDetail(query, arrive = () => {}) {
-  const [device, wanted] = [state.device, detailWanted];
+  const [device, wanted] = [state.device, state.detailWanted];
   const answer = await ask("detail.json", query).catch(() => ({
     trouble: "The server did not give this view's tensors.",
   }));
-  if (device !== state.device || wanted !== detailWanted) return;
-  state.detailTrouble = answer.trouble;
+  if (device !== state.device || wanted !== state.detailWanted) return;
+  if ("step" in query) refill(byId("step-trouble"), answer.trouble);
+  else state.detailTrouble = answer.trouble;
   if (answer.tensors) {
     state.fetched = new Tensors(answer.tensors, state.data.span);
     arrive(state.fetched.windows[0]);
@@ -142,7 +144,8 @@ async function fetchDetail(query, arrive = () => {}) {
 }
 
 function fetchStep(step) {
-  detailWanted = `step ${step}`;
+  state.detailWanted = `step ${step}`;
+  clearTimeout(detailTimer);
   fetchDetail({ rank: state.rank, device: state.device.number, step }, ({ from, to }) =>
     Object.assign(state, UNZOOMED, { times: [from, to] }),
   );

@@ -1,44 +1,37 @@
 // The data, and what the user has chosen. The choices outlast a live update of the data.
 
-const state = {
-  page: null, // all that came from the file or the server
-  rank: null,
-  data: null, // the report on show
-  runStart: null, // it tells a new run in the same file
-  device: null,
-  deviceName: null,
+// What cannot be carried to another device, rank or run.
+const UNCHOSEN = {
   fetched: null, // tensors that the server gave for a zoom
+  detailWanted: null, // the last question for those
+  detailTrouble: null,
   times: null, // the zoom, as offsets from the start; null until the user has chosen one
   bytes: null, // likewise, in the stacked picture
   addresses: null, // and in the picture of addresses
-  picture: null,
-  axis: "busy",
   colourBy: null,
-  search: "",
   filter: null, // {by, key}, or {finding} with a finding's key
   moment: null, // a position on the time axis; null for the peak
   pinned: null,
   groupBy: null,
   flameBy: null,
   flamePath: [],
+};
+
+const state = {
+  ...UNCHOSEN,
+  page: null, // all that came from the file or the server
+  rank: null, // the file of the one that is open
+  data: null, // the report on show
+  runStart: null, // it tells a new run in the same file
+  device: null,
+  deviceName: null,
+  picture: null,
+  axis: "busy",
+  search: "",
   allFrames: false,
 };
 
-// What cannot be carried to another device, rank or run.
-const UNCHOSEN = {
-  fetched: null,
-  times: null,
-  bytes: null,
-  addresses: null,
-  colourBy: null,
-  filter: null,
-  moment: null,
-  pinned: null,
-  groupBy: null,
-  flameBy: null,
-  flamePath: [],
-};
-
+const WHOLE_RUN = [0, Infinity]; // as a zoom, it grows with a live run
 const STEPS_AT_A_GLANCE = 10;
 const NAMELESS = {
   line: "(no stack)",
@@ -59,7 +52,8 @@ function ownTensors() {
 const tensorsFor = (from, to) => (state.fetched?.covers(from, to) ? state.fetched : ownTensors());
 const pictureShown = () => state.picture ?? (state.device.isMoment ? "addresses" : "stack");
 const wholeRun = () => [0, state.data.span + 1];
-const timeWindow = () => state.times ?? openingWindow();
+const timeWindow = () =>
+  state.times === WHOLE_RUN ? wholeRun() : (state.times ?? openingWindow());
 
 /** A short run opens whole, and a long one at the step of its peak. */
 function openingWindow() {
