@@ -46,6 +46,7 @@ def watch(folder, seconds):
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         time.sleep(WARM_UP_SECONDS)
         page.goto(url)
+        page.get_by_role("button", name="rank 5", exact=True).click()
         end = time.monotonic() + seconds
         while time.monotonic() < end - 5:
             samples.append((lag(url), resident_mib(tail)))

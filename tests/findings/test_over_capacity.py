@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -7,6 +8,18 @@ from tests.findings.story import MIB, Story
 from tests.support import cli
 
 LOOP = Frame("forward", "model.py", 30), Frame("main", "train.py", 9)
+PHASES = ("forward", "forward", "backward", "optimizer", "evaluation", "", "other")
+FUNCTIONS = ("forward", "cross_entropy", "step")
+FIELDS = {
+    "size": [0, 64, 64, 4096, 2**55],
+    "scope": ["", "h.0", "h.1", "h.2/a", "h.3/a", "0", "1", "2", "5", "backward/h.1"],
+    "category": [None, "parameter", "gradient", "optimizer", "activation", "temporary", "input"],
+    "shape": [None, (), (0,), (0, 0), (4, 4), (1, 16), (2, 2, 4)],
+    "dtype": [None, "float32", "int64"],
+    "op": [None, *(f"aten::{op}" for op in ("mm", "_log_softmax", "rsqrt", "_to_copy"))],
+    "stack": [None, 0, 1, 2, 9],
+    "name": [None, "h.0.w", "h.1.w", "w"],
+}
 
 
 def training(labelled=True, fails_in=None):
@@ -103,3 +116,30 @@ def test_a_saved_snapshot_is_judged_for_another_capacity(tmp_path):
     (finding,) = cli("diagnose", saved, "--capacity", "35MiB", "--json").json["findings"]
     assert (finding["kind"], finding["bytes"]) == ("over_capacity", 25 * MIB)
     assert "Checkpoint the 4 blocks layers.*" in finding["advice"]
+
+
+def odd_story(seed):
+    """Nothing in it makes sense, but all of it is a valid log."""
+    chance, story = random.Random(seed), Story()
+    story.events += [Stack(n, (Frame(name, "a.py", n), *LOOP)) for n, name in enumerate(FUNCTIONS)]
+    fields = {key: chance.sample(values, chance.randint(1, 3)) for key, values in FIELDS.items()}
+    for _ in range(chance.randrange(5, 120)):
+        roll = chance.random()
+        if roll < 0.15:
+            story.events.append(Phase(chance.choice(PHASES)))
+        elif roll < 0.16:
+            story.add(OutOfMemory, "cuda:0", chance.choice((None, 0, 99)), chance.choice((None, 5)))
+        elif roll < 0.65 or not story.sizes:
+            story.new(**{key: chance.choice(values) for key, values in fields.items()})
+        else:
+            story.free(chance.choice(list(story.sizes)))
+    return story
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_any_log_gets_options_below_its_peak_or_none(first):
+    for seed in range(first, first + 100):
+        story = odd_story(seed)
+        device = story.snapshot(capacity=max(story.peak // 2, 1)).devices.get("cuda:0")
+        for option in device.options if device else ():
+            assert 0 <= option.peak_after <= story.peak + 99, seed

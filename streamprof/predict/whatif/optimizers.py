@@ -26,7 +26,7 @@ def _updating_singly(recorded: Recorded, lives: Lives, copies: int) -> Lives:
     sizes = [0, *(life.size for life in updates if life.size in wholes)]
     if 2 * sum(sizes) < total(updates):
         return lives
-    most = max(before + copies * size for before, size in pairwise(sizes))
+    most = max((before + copies * size for before, size in pairwise(sizes)), default=0)
     kept = [life for life in lives if life.role != "update"]
     last_state = max((life.start for life in kept if life.role == "optimizer"), default=0)
     return [*kept, brief(most, max(updates[0].start, last_state) + MOMENT / 2, "update")]
