@@ -51,4 +51,6 @@ def find_card(text: str) -> Card:
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|rtx|gi?b?$|[\W_]", "", name.lower())
+    return re.sub(
+        r"nvidia|geforce|tesla|rtx|(?<=\d\d\d\d)g$|gi?b$", "", re.sub(r"[\W_]", "", name.lower())
+    )

@@ -18,7 +18,6 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from streamprof.recording.dry.hollow.calls import tensors_in
 from streamprof.recording.dry.patching import around, when_imported
 from streamprof.recording.dry.progress import Progress, Watcher
 
@@ -114,7 +113,7 @@ class Changes(Watcher):
             return torch.optim.Adafactor(groups)
         return object.__new__(kind)
 
-    def model_called(self, model: Module, inputs: list[Any]) -> None:
+    def model_called(self, model: Module, inputs: list[Tensor]) -> None:
         if model not in self._seen:
             root = self._root_of(model)
             self._seen.update(root.modules())
@@ -147,9 +146,9 @@ class Changes(Watcher):
             self._autocast.__exit__(None, None, None)
             self._autocast = None
 
-    def _meet(self, model: Module, inputs: list[Any]) -> None:
+    def _meet(self, model: Module, inputs: list[Tensor]) -> None:
         if next(model.parameters()).dtype is torch.float32:
-            self._offer("bf16_weights", not any(t.is_floating_point() for t in tensors_in(inputs)))
+            self._offer("bf16_weights", not any(t.is_floating_point() for t in inputs))
             self._offer("precision", not torch.is_autocast_enabled("cuda"))
         if _is_sharded(model):
             self._ruled_out |= {"bf16_weights", "precision"}

@@ -45,6 +45,8 @@ def install(switch_on: Callable[[], None]) -> None:
     replace(torch, compile=_compile, _nested_tensor_from_mask_left_aligned=returning(False))
     replace(torch.nn.Module, compile=lambda module, *_, **__: _compile() and None)
 
+    torch.distributions.Distribution.set_default_validate_args(False)  # guesses would fail them
+
     @around(DataLoader, "_get_iterator")
     def without_workers(original: Original, loader: Any) -> Any:
         asked = loader.num_workers, loader.pin_memory, loader.timeout

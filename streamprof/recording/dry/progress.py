@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
 from streamprof.base.units import format_size, plural
 from streamprof.recording.dry import remarks
@@ -29,7 +30,7 @@ SLACK = 1e-4  # of the peak; less growth than this is none
 class Watcher:
     """What wants to know of the script's passes."""
 
-    def model_called(self, model: Module, inputs: list[Any]) -> None: ...
+    def model_called(self, model: Module, inputs: list[torch.Tensor]) -> None: ...
     def model_returned(self) -> None: ...
     def backward_begins(self) -> None: ...
 
@@ -49,6 +50,8 @@ class Progress:
         self._stepped = False
         self._level = self._step_level = (0, 0)  # the peak and the reserved peak
         self._live = 0
+        self._shapes: dict[int, tuple[int, set[int]]] = {}  # by model: its first step, and hashes
+        self._batches_vary = False
         self._quiet_passes = 0
         self._grew_at = self._stepped_at = 0
 
@@ -64,8 +67,7 @@ class Progress:
             return original(module, *args, **kwargs)
         if is_model:
             self._between_passes()
-            for watcher in self.watchers:
-                watcher.model_called(module, [*args, *kwargs.values()])
+            self._model_called(module, (args, kwargs))
         self._depth += 1
         try:
             return original(module, *args, **kwargs)
@@ -73,6 +75,17 @@ class Progress:
             self._depth -= 1
             for watcher in self.watchers if is_model else ():
                 watcher.model_returned()
+
+    def _model_called(self, model: Module, arguments: Any) -> None:
+        remarks.repeats.clear()
+        inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+        if torch.is_grad_enabled():
+            shapes = hash(tuple(tensor.shape for tensor in inputs))
+            first_step, seen = self._shapes.setdefault(id(model), (self.steps, set()))
+            self._batches_vary |= self.steps > first_step and shapes not in seen
+            seen.add(shapes)
+        for watcher in self.watchers:
+            watcher.model_called(model, inputs)
 
     def _backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self._depth:
@@ -117,7 +130,7 @@ class Progress:
         if self._stepped:
             self.finish_step()
             self._after_step()
-        elif self._limit is None:
+        elif self._limit is None or not self.steps:
             self._within_step()
 
     def _after_step(self) -> None:
@@ -129,10 +142,15 @@ class Progress:
                 self._stop()
             return
         steady = growth <= SLACK * gpu.peak and self._step_level[1] == before[1]
-        if steady and min(self.optimizers.values(), default=0) >= MIN_STEPS:
+        if (
+            steady
+            and not self._batches_vary
+            and min(self.optimizers.values(), default=0) >= MIN_STEPS
+        ):
             self._stop()
         if self.steps >= MAX_STEPS:
-            if growth > SLACK * gpu.peak:
+            if growth > SLACK * gpu.peak and not self._batches_vary:
+                remarks.outcome.cut_short = True
                 remarks.note(
                     f"The peak still grew by {format_size(growth)} in the last step, "
                     "so a longer run needs more. Try --steps, and diagnose on the log."
@@ -151,6 +169,12 @@ class Progress:
             remarks.give_up(f"after {MAX_OPERATORS:,} operators without an optimizer's step")
 
     def _stop(self) -> None:
+        if self._batches_vary:
+            remarks.outcome.cut_short = True
+            remarks.note(
+                "The batches differ in shape, and the largest may be yet to come. "
+                "Pad them to the greatest length, or raise --steps."
+            )
         after = plural(self.steps, "step") if self.steps else "its memory had stopped growing"
         remarks.note(
             f"The script was stopped after {after}. What it does later, such as an evaluation "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NoReturn
@@ -14,10 +15,11 @@ from streamprof.recording.torch.sites import Source, source_of
 from streamprof.snapshot.fit import Guess
 
 MAX_LISTED = 200  # of each kind
-MAX_REPEATS = 20_000  # of one guess
+MAX_REPEATS = 5_000  # of one guess, between two calls of a model
 
 outcome = Outcome()  # of this process's one run
 endings: list[Callable[[], NoReturn]] = []  # how the run that has begun reports and leaves
+repeats: Counter[str] = Counter()  # by line
 _guesses: dict[tuple[str, str], Guess] = {}
 
 
@@ -27,7 +29,7 @@ def end_run() -> NoReturn:
 
 def place(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
     """The innermost line outside PyTorch, and the user's line that led there."""
-    found = []
+    found: list[str] = []
     for frame, line in traceback.walk_stack(sys._getframe()) if frames is None else frames:
         source = source_of(frame.f_code.co_filename)
         if source is Source.USER or (source is Source.LIBRARY and not found):
@@ -43,8 +45,10 @@ def guess(what: str, changes_size: bool = False, line: str | None = None) -> Non
         _guesses[line, what] = Guess(line, what, changes_size)
         outcome.guesses.append(_guesses[line, what])
     _guesses[line, what].count += 1
-    if _guesses[line, what].count >= MAX_REPEATS:
-        give_up("in a loop that waits for a value")
+    if not changes_size:
+        repeats[line] += 1
+        if repeats[line] >= MAX_REPEATS:
+            give_up("in a loop that waits for a value")
 
 
 def give_up(when: str) -> NoReturn:

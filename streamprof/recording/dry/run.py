@@ -69,7 +69,7 @@ class DryRun:
         files.begin()
         self._switch_on()
         if self._setup.ranks > 1 and trial.log is not None:
-            SubclassesFirst().__enter__()
+            torch._C._push_on_torch_dispatch_stack(SubclassesFirst())  # type: ignore[no-untyped-call]
         try:
             execute(self._setup.target, self._setup.is_module, trial.arguments)
         except SystemExit as ending:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 
@@ -92,10 +93,22 @@ class OptionSearch:
             outcome.peak_bytes,
             "rerun",
             " + ".join(WORDS[change] for change in changes),
-            [self._base.changes[change] for change in changes],
+            code_of(changes, self._base.changes),
             peak_reserved_after=outcome.peak_reserved_bytes,
             fits=not outcome.ran_out if has_capacity else None,
         )
+
+
+def code_of(changes: Changes, lines: dict[str, str]) -> list[str]:
+    """The optimizers inside the backward pass must be of the kind that another change picks."""
+    code = {change: lines[change] for change in changes}
+    if line := code.get("optimizer_in_backward"):
+        if "optimizer" in code:
+            line = re.sub(r"o=[\w.]+", "o=torch.optim.Adafactor", line)
+        elif "fused_optimizer" in code:
+            line = line.replace("[p]", "[p], fused=True")
+        code["optimizer_in_backward"] = line
+    return list(code.values())
 
 
 def _go_together(changes: Iterable[str]) -> bool:

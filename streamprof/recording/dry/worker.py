@@ -34,30 +34,17 @@ class _Report(msgspec.Struct):
 class Worker:
     def __init__(self, setup: Setup) -> None:
         self._dry_run = DryRun(setup)
-        self._warm_up: _Report | None = None
-        self._is_warm = False
+        self._last: _Report | None = None
 
     def run(self, trials: list[Trial]) -> list[Outcome]:
         """All at once."""
-        if self._warm_up is not None and not self._is_warm:
-            self._import(self._warm_up)
+        if self._last is not None:
+            _import_ahead(self._last)
         gc.freeze()
         children = [self._start(trial) for trial in trials]
         reports = [_finish(*child) for child in children]
-        self._warm_up = self._warm_up or reports[0]
+        self._last = reports[0]
         return [report.outcome for report in reports]
-
-    def _import(self, report: _Report) -> None:
-        self._is_warm = True
-        before = dict(os.environ)
-        os.environ.update(report.variables)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for name in report.modules:
-                with suppress(Exception):  # the script will meet the same failure, or avoid it
-                    importlib.import_module(name)
-        os.environ.clear()
-        os.environ.update(before)
 
     def _start(self, trial: Trial) -> tuple[int, IO[bytes]]:
         file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -78,6 +65,19 @@ class Worker:
         except BaseException as error:
             report(Outcome(error=f"the dry run could not start: {error}"))
         os._exit(0)
+
+
+def _import_ahead(report: _Report) -> None:
+    """What one run has imported, so that the next ones need not."""
+    before = dict(os.environ)
+    os.environ.update(report.variables)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in report.modules:
+            with suppress(Exception):  # the script will meet the same failure, or avoid it
+                importlib.import_module(name)
+    os.environ.clear()
+    os.environ.update(before)
 
 
 def _finish(pid: int, file: IO[bytes]) -> _Report:

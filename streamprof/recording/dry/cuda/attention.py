@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from streamprof.recording.dry import remarks
 from streamprof.recording.dry.hollow.gpu import gpu
 
 aten = torch.ops.aten
@@ -63,6 +64,17 @@ def attention(
     return aten._scaled_dot_product_attention_math(
         *inputs, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )[0]
+
+
+def flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Any:
+    """Compiled, as it nearly always is, it keeps what flash attention keeps."""
+    remarks.note("flex_attention is counted as a fused kernel.")
+    if query.size(-1) != value.size(-1):
+        remarks.refuse("flex_attention", "its values are of another width than its queries")
+    output, log_sums = aten._scaled_dot_product_flash_attention(query, key, value)[:2]
+    if options.get("return_aux"):
+        return output, torch.nn.attention.flex_attention.AuxOutput(log_sums)
+    return (output, log_sums) if options.get("return_lse") else output
 
 
 def _are_dense(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -8,11 +8,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.attention.flex_attention
 from torch import Tensor
 from torch._C import DispatchKey
 
-from streamprof.recording.dry.cuda.attention import attention
-from streamprof.recording.dry.hollow.storage import on_gpu
+from streamprof.recording.dry.cuda.attention import attention, flex_attention
+from streamprof.recording.dry.cuda.recurrent import GATES, recurrent
+from streamprof.recording.dry.hollow.storage import on_gpu, unknown
+from streamprof.recording.dry.patching import replace
 
 aten = torch.ops.aten
 
@@ -41,7 +44,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 def _rms_norm(input: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None) -> Any:
     if weight is not None and weight.dtype != input.dtype:
         return NotImplemented
-    return _FusedRmsNorm.apply(input, len(shape), weight)
+    return _FusedRmsNorm.apply(input, len(shape), weight)  # type: ignore[no-untyped-call]
 
 
 class _FusedRmsNorm(torch.autograd.Function):
@@ -51,13 +54,13 @@ class _FusedRmsNorm(torch.autograd.Function):
     def forward(context: Any, input: Tensor, dimensions: int, weight: Tensor | None) -> Tensor:
         rows = input.new_empty(math.prod(input.shape[:-dimensions]), dtype=torch.float32)
         context.save_for_backward(input, weight, rows)
-        return input.clone(memory_format=torch.contiguous_format)
+        return unknown(input.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Any:
         _, weight, _ = context.saved_tensors
-        of_input = gradient.contiguous().clone() if context.needs_input_grad[0] else None
-        return of_input, None, weight.clone() if context.needs_input_grad[2] else None
+        of_input = unknown(gradient.contiguous().clone()) if context.needs_input_grad[0] else None
+        return of_input, None, unknown(weight.clone()) if context.needs_input_grad[2] else None
 
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -68,12 +71,15 @@ _ON_CUDA: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear,
     aten.rms_norm.default: _rms_norm,
     aten.scaled_dot_product_attention.default: attention,
+    **{getattr(aten, kind).input: partial(recurrent, kind, False) for kind in GATES},
+    **{getattr(aten, kind).data: partial(recurrent, kind, True) for kind in GATES},
 }
 
 
 def install(library: torch.library.Library) -> None:
     for operator, on_cuda in _ON_CUDA.items():
         library.impl(operator, _kernel(operator, on_cuda), "AutogradCPU")
+    replace(torch.nn.attention.flex_attention, flex_attention=flex_attention)
 
 
 def _kernel(operator: Any, on_cuda: Callable[..., Any]) -> Callable[..., Any]:

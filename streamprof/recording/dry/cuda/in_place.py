@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from streamprof.recording.dry.hollow.calls import Call
-from streamprof.recording.dry.hollow.storage import Layout, cell_of, forget_values
+from streamprof.recording.dry.hollow.storage import Layout, cell_of, unknown
 
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _ZEROS = {"zeros", "new_zeros", "zeros_like"}
@@ -38,8 +38,7 @@ class InPlace:
                 and _is_the_engine()
                 and (scatters or self._accumulates(call, number))
             ):
-                forget_values(first)
-                return first
+                return unknown(first)
         result = run(call)
         for tensor in result if isinstance(result, list) else (result,):
             if isinstance(tensor, Tensor) and (cell := cell_of(tensor)):
@@ -53,13 +52,13 @@ class InPlace:
             return False
         old, new = call.tensors
         # Each mode holds the arguments too, so a lone tensor is one with the fewest holders yet.
-        self._fewest_holders = min(self._fewest_holders, old._use_count(), new._use_count())
+        self._fewest_holders = min(self._fewest_holders, old._use_count(), new._use_count())  # type: ignore[attr-defined]
         cell = cell_of(old)
         return (
             cell is not None
             and cell.node not in (None, node)
             and (old.shape, old.dtype) == (new.shape, new.dtype)
-            and old._use_count() == self._fewest_holders
+            and old._use_count() == self._fewest_holders  # type: ignore[attr-defined]
             and torch._C._storage_Use_Count(old.untyped_storage()._cdata) <= _OWNERS_OF_A_STORAGE
             and _is_dense(old)
         )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from streamprof.recording.dry.hollow.gpu import gpu
-from streamprof.recording.dry.patching import nothing, replace, returning
+from streamprof.recording.dry.patching import around, nothing, replace, returning
 
 _COUNTERS = (
     "allocation",
@@ -22,6 +23,12 @@ _COUNTERS = (
     "inactive_split_bytes",
     "requested_bytes",
 )
+_ONLY_IN_A_CUDA_BUILD = (
+    "_cuda_clearCublasWorkspaces",
+    "_cuda_get_cudnn_benchmark_limit",
+    "_cuda_set_cudnn_benchmark_limit",
+    "_host_emptyCache",
+)
 
 
 def install(device_count: int) -> None:
@@ -30,6 +37,11 @@ def install(device_count: int) -> None:
     replace(torch.cuda.nvtx, range_push=returning(0), range_pop=returning(0), mark=nothing)
     replace(torch.cuda.nvtx, range_start=returning(0), range_end=nothing)
     replace(torch.cuda.profiler, start=nothing, stop=nothing)
+
+    @around(torch.autograd.profiler.profile, "__init__")
+    def on_the_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("use_cuda", None)
+        original(*args, **{**kwargs, "use_device": None, "use_cpu": True})
 
 
 def _pretend_a_card(device_count: int) -> None:
@@ -50,6 +62,12 @@ def _pretend_a_card(device_count: int) -> None:
     calls = ("cudaProfilerStart", "cudaProfilerStop")
     replace(torch.version, cuda=torch.version.cuda or "12.8")
     replace(torch.backends.cuda, is_built=returning(True))
+    replace(
+        torch.backends.cudnn.m,  # type: ignore[attr-defined]
+        is_available=returning(True),
+        version=returning(91_000),
+        is_acceptable=returning(False),  # or a recurrent layer would hand its weights to cuDNN
+    )
     replace(
         torch.cuda,
         is_available=returning(True),
@@ -82,6 +100,7 @@ def _pretend_a_card(device_count: int) -> None:
         device_index=torch.cuda.device,
     )
     replace(torch._C, _get_accelerator=returning(torch.device("cuda")))
+    vars(torch._C).update(dict.fromkeys(_ONLY_IN_A_CUDA_BUILD, returning(0)))
 
 
 def _answer_from_the_books() -> None:
@@ -108,7 +127,6 @@ def _answer_from_the_books() -> None:
     for module in (torch.accelerator, torch.accelerator.memory):
         replace(module, **{name: getattr(torch.cuda, name) for name in (*shared, *totals)})
         replace(module, get_memory_info=_free_and_total)
-    vars(torch._C).update(_cuda_clearCublasWorkspaces=nothing, _host_emptyCache=nothing)
 
 
 def _free_and_total(device: Any = None) -> tuple[int, int]:

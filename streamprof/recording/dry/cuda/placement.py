@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch import device as Device
 from torch.nn import DataParallel
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 
@@ -60,6 +61,14 @@ def install() -> None:
 
     _accept_numbers()
     around(torch, *_FROM_DATA)(_from_data)
+
+    UninitializedTensorMixin._allowed_methods += [Tensor.to, Tensor.cuda, Tensor.cpu]
+
+    @around(torch, "set_default_tensor_type")
+    def set_default_type(original: Original, kind: Any) -> None:
+        kind = _typed_by_name(kind)
+        original(kind.on_host if isinstance(kind, _TypedTensor) else kind)
+        torch.set_default_device(CUDA if isinstance(kind, _TypedTensor) else None)
 
     wrapper_subclass = Tensor._make_wrapper_subclass
 
@@ -128,8 +137,7 @@ def _type(original: Original, tensor: Tensor, dtype: Any = None, *args: Any, **k
     if dtype is None:
         name = original(tensor)
         return name.replace("torch.", "torch.cuda.") if on_gpu(tensor) else name
-    if isinstance(dtype, str) and dtype.startswith("torch.cuda."):
-        dtype = getattr(torch.cuda, dtype.removeprefix("torch.cuda."))
+    dtype = _typed_by_name(dtype)
     if isinstance(dtype, _TypedTensor):
         return tensor.to(CUDA, dtype.dtype)
     if isinstance(dtype, torch.dtype):
@@ -197,6 +205,11 @@ class _TypedTensor(type):
 
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, Tensor) and on_gpu(value) and value.dtype == cls.dtype
+
+
+def _typed_by_name(kind: Any) -> Any:
+    is_name = isinstance(kind, str) and kind.startswith("torch.cuda.")
+    return getattr(torch.cuda, kind.removeprefix("torch.cuda.")) if is_name else kind
 
 
 def _typed_tensor(name: str) -> type:

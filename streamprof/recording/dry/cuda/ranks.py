@@ -38,7 +38,7 @@ def install(ranks: int) -> None:
         size = world_size if world_size > 0 else ranks
         remarks.outcome.ranks = size
         remarks.not_modelled("NCCL's buffers")
-        original("fake", store=distributed.HashStore(), rank=0, world_size=size)
+        original("fake", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=size)
 
     def new_group(original: Original, ranks: Any = None, *_: Any, **kwargs: Any) -> Any:
         return original(ranks, group_desc=kwargs.get("group_desc"))

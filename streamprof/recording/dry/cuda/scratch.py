@@ -95,6 +95,12 @@ def _partial_sums(outputs: int, inputs: int) -> int:
     return outputs * blocks * width * vector if blocks > 1 else 0
 
 
+@_rule("_ctc_loss_backward")
+def _ctc_backward(call: Call) -> Sizes:
+    """cuda/LossCTC.cu"""
+    yield call["log_alpha"].nbytes
+
+
 @_rule("sort")
 def _sort(call: Call) -> Sizes:
     """cuda/Sort.cu: long rows go through a radix sort, with a second copy of keys and indices."""

@@ -13,7 +13,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from streamprof.recording.dry import remarks
 from streamprof.recording.dry.patching import around
@@ -33,7 +33,7 @@ def begin() -> None:
         _began_ns = os.fstat(file.fileno()).st_ctime_ns
 
 
-def is_path(value: object) -> bool:
+def is_path(value: object) -> TypeGuard[str]:
     return isinstance(value, str | bytes | os.PathLike)
 
 

@@ -26,6 +26,15 @@ _NUMBER_BYTES = 8
 _saved: list[tuple[bytes, list[tuple[Tensor, torch.device, type]]]] = []
 
 
+class _PickledStorage:
+    def __init__(self, storage: torch.TypedStorage) -> None:
+        untyped = storage._untyped_storage
+        self._tensor = torch.empty(0, dtype=storage.dtype, device=untyped.device).set_(untyped)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor._typed_storage, (self._tensor,)
+
+
 def _keep(value: Any) -> bytes:
     """Returns the few bytes that stand for it."""
     tensors = []
@@ -70,7 +79,12 @@ def restore(number: int, device: Any) -> Any:
     return Unpickler(io.BytesIO(data)).load()
 
 
-def _save(_: Original, obj: Any, f: Any, *__: Any, **___: Any) -> None:
+def _save(original: Original, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(obj, torch.TypedStorage):  # from `pickle`
+        if not hasattr(obj._untyped_storage, "cell"):
+            original(obj, f, *args, **kwargs)
+            return
+        obj = _PickledStorage(obj)
     name = f if files.is_path(f) else getattr(f, "name", None)
     if name is not f:
         f.write(_keep(obj))

@@ -62,7 +62,7 @@ def _likely_condition(call: Call) -> bool:
     """As for a healthy run: no value is infinite, and no token is the last one."""
     operator, first = call.operator, call.tensors[0]
     if operator.name in ("eq", "ne") and not first.is_floating_point():
-        return operator.name == "ne"
+        return bool(operator.name == "ne")
     if operator.name in _PASSED_ON:
         return bool(likely_value(first))
     return operator.is_pointwise and bool(call.run_on(_one_element, HOST))

@@ -158,6 +158,17 @@ def _grouped_product(call: Call) -> Layout:
     return Layout.of(call.run_on(in_bfloat16, META).to(call["out_dtype"] or call["self"].dtype))
 
 
+def _ctc_loss(call: Call) -> list[Layout]:
+    scores, lengths = call["log_probs"], call["target_lengths"]
+    if isinstance(lengths, Tensor) and not is_known(lengths):
+        remarks.guess("the lengths of CTC's targets: the greatest", changes_size=True)
+        longest = call["targets"].size(-1)
+    else:
+        longest = max(with_values(lengths).tolist() if isinstance(lengths, Tensor) else lengths)
+    shapes = [(scores.size(1),), (scores.size(1), scores.size(0), 2 * longest + 1)]
+    return [Layout.of(torch.empty(shape, dtype=scores.dtype, device=META)) for shape in shapes]
+
+
 def _nonzero(call: Call) -> Layout:
     source = call["self"]
     shape = (count_chosen(source, "nonzero"), source.dim())
@@ -171,7 +182,9 @@ def _masked_select(call: Call) -> Layout:
     return Layout.of(torch.empty(count, dtype=source.dtype, device=META))
 
 
-_WITHOUT_META_KERNEL: dict[str, Callable[[Call], Layout | None]] = {
+_WITHOUT_META_KERNEL: dict[str, Callable[[Call], Any]] = {
+    "_ctc_loss": _ctc_loss,
+    "_ctc_loss_backward": lambda call: Layout.of(meta_like(call["log_probs"]).contiguous()),
     "_grouped_mm": _grouped_product,
     "index": _index,
     "nonzero": _nonzero,

@@ -22,12 +22,12 @@ from streamprof.recording.dry.hollow.storage import (
     PRETEND,
     Layout,
     cell_of,
-    forget_values,
     hollow,
     means_gpu,
     on_gpu,
     resize,
     true_device,
+    unknown,
 )
 
 Rule = Callable[[Call, Callable[[Call], Any]], Any]  # gets the call, and the way to run it
@@ -43,6 +43,8 @@ _TINY = 2**10  # elements, of an operator that just runs
 
 class HollowMode(TorchDispatchMode):
     """`rule` adds what CUDA does beyond an operator's results."""
+
+    supports_higher_order_operators = True  # to refuse them by name
 
     def __init__(self, rule: Rule | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -71,6 +73,8 @@ class HollowMode(TorchDispatchMode):
     ) -> Any:
         operator = self._operators.get(id(func))
         if operator is None:
+            if not isinstance(func, torch._ops.OpOverload):
+                remarks.refuse(func.name(), "it runs only when compiled")
             operator = self._operators[id(func)] = Operator(func)
         kwargs = kwargs or {}
         if _has_a_subclass(types):
@@ -135,7 +139,7 @@ class HollowMode(TorchDispatchMode):
             torch.futures.Future()
         )  # from which DDP takes its bucket
         future.set_result(result[0])
-        return result[0], torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        return result[0], torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
     def _run_its_kernel(self, call: Call) -> Any:
         """For a kernel that only calls other operators, which must come back here."""
@@ -155,6 +159,8 @@ class HollowMode(TorchDispatchMode):
 
 class SubclassesFirst(TorchDispatchMode):
     """Lies above the recorder, so that it too sees what a `DTensor` does inside an operator."""
+
+    supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -258,7 +264,7 @@ def _make(call: Call, layouts: Any, known: bool) -> Any:
             known = False
     if not known:
         for tensor in call.written:
-            forget_values(tensor)
+            unknown(tensor)
     if call.operator.returns_nothing:
         return None
     result = _build(call, layouts, computed)
@@ -317,4 +323,4 @@ def _reshape(tensor: Tensor, layout: Layout) -> None:
             storage.resize_(needed)
         else:
             resize(storage, needed, true_device(tensor))
-    tensor.set_(storage, offset, layout.shape, layout.strides)  # type: ignore[call-overload]
+    tensor.set_(storage, offset, layout.shape, layout.strides)

@@ -27,7 +27,7 @@ ADDRESS_SPACE = 2**44
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _ALIGNMENT = 512
 
-true_device = torch._C.TensorBase.device.__get__  # type: ignore[attr-defined]
+true_device = torch._C.TensorBase.device.__get__
 
 
 class Layout(NamedTuple):
@@ -132,11 +132,13 @@ def resize(storage: Any, size: int, device: torch.device) -> None:
         cell.values = old.values if size else None
 
 
-def forget_values(tensor: Tensor) -> None:
+def unknown(tensor: Tensor) -> Tensor:
+    """Forgets its values."""
     cell = cell_of(tensor)
     if cell is None:
         cell = tensor.untyped_storage().cell = Cell()  # type: ignore[attr-defined]
     cell.values = cell.likely = None
+    return tensor
 
 
 class _Seed(Tensor):
@@ -157,7 +159,7 @@ def tensor_over(
 ) -> Tensor:
     """For use inside the mode, below autograd."""
     blank = _seed(device, layout.dtype).as_strided((0,), (1,))
-    return blank.set_(storage, offset, layout.shape, layout.strides)  # type: ignore[call-overload,no-any-return]
+    return blank.set_(storage, offset, layout.shape, layout.strides)
 
 
 def hollow(layout: Layout, device: torch.device) -> Tensor:

@@ -68,7 +68,7 @@ def compute(call: Call) -> Any:
         _pass_routing_on(call, result)
     if "empty" in call.operator.name:
         for tensor in tensors_in((result,)):
-            tensor.untyped_storage().fill_(0)  # so that every run is the same
+            tensor.untyped_storage().fill_(0)  # so that every run is the same  # type: ignore[attr-defined]
     return result
 
 

@@ -1,0 +1,39 @@
+"""With the CUDA rules off, a dry run has the peak of a real one."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import streamprof
+from tests.recording.dry.conftest import SCRIPTS, dry_runs
+
+SCRIPT = SCRIPTS / "configurations.py"
+NAMES = re.findall(r'^    "(\w+)": ', SCRIPT.read_text(), re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def real_logs(tmp_path_factory, libraries):
+    folder = tmp_path_factory.mktemp("real")
+    subprocess.run([sys.executable, SCRIPT, "--record", folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(tmp_path_factory):
+    yield from dry_runs(tmp_path_factory, card=None)
+
+
+def test_there_are_many_configurations():
+    assert len(NAMES) >= 15
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_peak_is_that_of_a_real_run(name, real_logs, on_the_cpu, tmp_path):
+    on_the_cpu.script(SCRIPT, name, log=tmp_path / "dry.jsonl")
+    dry, real = (
+        streamprof.replay(log).devices["cpu"].peak
+        for log in (tmp_path / "dry.jsonl", real_logs / f"{name}.jsonl")
+    )
+    assert dry.bytes == real.bytes - real.preexisting_bytes

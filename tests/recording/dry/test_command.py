@@ -1,0 +1,77 @@
+"""`streamprof fit`, from outside."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, cli, cli_process
+
+EXAMPLE = [str(ROOT / "examples" / "language_model.py"), "--layers", "2", "--length", "1024"]
+GIB = 2**30
+
+
+def fit(*arguments):
+    pytest.importorskip("torch")
+    return cli_process("fit", *map(str, arguments))
+
+
+def test_too_small_a_card_exits_3_with_the_phases_and_options():
+    result = fit("--capacity", "6GiB", *EXAMPLE)
+    assert result.status == 3
+    assert result.out.startswith("Does not fit in 6.00 GiB: peak ")
+    for words in ("\nforward ", "\noptimizer ", "for b in model.blocks:", ", fits)", "600 MiB"):
+        assert words in result.out
+
+
+def test_the_largest_batch_and_a_log_that_every_command_reads(tmp_path):
+    log = tmp_path / "dry.jsonl"
+    flags = "--json", "--gpu", "T4", "--context", "1GiB", "--largest", "batch", "-o", log
+    result = fit(*flags, *EXAMPLE, "--batch", "{batch}")
+    answer = json.loads(result.out)
+    device, largest = answer["devices"]["cuda:0"], answer["largest"]
+    assert (result.status, answer["fits"], answer["options"]) == (0, True, [])
+    assert device["peak_bytes"] == largest["tried"][str(largest["value"])]
+    assert str(largest["value"] + 1) in largest["tried"]
+    assert device["margin_bytes"] == answer["capacity"] - GIB - device["peak_reserved_bytes"] >= 0
+    replayed = json.loads(cli("replay", log, "--json").out)["devices"]["cuda:0"]
+    assert replayed["peak"]["bytes"] == device["peak_bytes"]
+    assert replayed["reserved"]["peak_bytes"] == device["peak_reserved_bytes"]
+    assert cli("check", log, "--max-peak", "1GiB").status == 3
+    for command in (["diagnose"], ["diff", log], ["report", "-o", tmp_path / "report.html"]):
+        assert cli(*command, log).status == 0
+
+
+def test_a_script_that_uses_no_gpu_is_not_said_to_fit(tmp_path):
+    (tmp_path / "host.py").write_text("import torch; print('hello'); torch.ones(9)")
+    result = fit("--json", "--capacity", "8GiB", tmp_path / "host.py")
+    assert (result.status, result.out) == (1, "")
+    assert "hello" in result.err
+    assert "put no tensor on the GPU" in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--gpu", "Z9"], "A100-80GB"),
+        (["--largest", "batch"], "--capacity"),
+        (["--largest", "batch", "--gpu", "T4"], "{batch}"),
+        (["--cpu", "--gpu", "T4"], "excludes"),
+    ],
+)
+def test_wrong_usage(flags, words):
+    result = cli("fit", *flags, *EXAMPLE)
+    assert result.status == 2
+    assert words in result.err
+
+
+def test_a_real_log_is_not_replaced(tmp_path):
+    (tmp_path / "run.jsonl").write_text("real")
+    assert "--force" in cli("fit", "-o", tmp_path / "run.jsonl", *EXAMPLE).err
+    assert (tmp_path / "run.jsonl").read_text() == "real"
+
+
+def test_the_command_itself_imports_no_torch_and_so_patches_nothing():
+    code = "import sys, streamprof.cli.fit; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,118 @@
+"""The styles in which people write scripts, and when each is stopped."""
+
+import pytest
+
+import streamprof
+from streamprof.recording.dry.cards import DEFAULT_CARD
+from tests.recording.dry.conftest import CUBLAS, MIB, SCRIPTS, dry_runs
+
+LINEAR = """
+model = nn.Linear(1024, 1024, bias=False).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+loss = lambda rows=8: model(torch.randn(rows, 1024).cuda()).sum()
+"""
+ADAM = 5 * 4 * MIB + 2 * CUBLAS  # the weight, its gradient, two moments and a temporary
+LLAMA = """
+from transformers import LlamaConfig, LlamaForCausalLM
+model = LlamaForCausalLM(LlamaConfig(1000, 256, 256, 2, 4)).to("cuda", torch.bfloat16)
+"""
+
+
+def phases_of(log):
+    return {each.phase: each for each in streamprof.replay(log).devices["cuda:0"].phases}
+
+
+def test_an_endless_loop_stops_after_three_steps(dry):
+    outcome = dry(LINEAR, "while True: loss().backward(); optimizer.step(); optimizer.zero_grad()")
+    assert (outcome.steps, outcome.peak_bytes, outcome.cut_short) == (3, ADAM, False)
+
+
+def test_a_loader_a_scaler_and_long_accumulation(dry):
+    outcome = dry(LINEAR, """
+        data = torch.utils.data.DataLoader(torch.randn(10**5, 1024), 8, True, num_workers=4, pin_memory=True)
+        scaler, model = torch.amp.GradScaler(), torch.compile(model)
+        for number, batch in enumerate(data, 1):
+            with torch.autocast("cuda"):
+                scaler.scale(model(batch.to("cuda", non_blocking=True)).float().sum()).backward()
+            if number % 32 == 0:
+                scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    """)  # fmt: skip  # noqa: E501
+    assert outcome.steps == 1
+    assert outcome.peak_bytes >= ADAM + 2 * MIB  # and a new gradient in half precision
+    assert "torch.compile ran as eager" in outcome.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [("kept.append(torch.ones(2**20).cuda()); loss()", "still grew"), ("loss(n + 1)", "differ")],
+)
+def test_a_run_that_may_still_grow_says_so(dry, body, words):
+    step = f"{body}.backward(); optimizer.step(); optimizer.zero_grad()"
+    outcome = dry(LINEAR, "kept = []", f"for n in range(1000): {step}")
+    assert outcome.cut_short
+    assert words in outcome.notes[0]
+
+
+def test_work_on_another_thread_counts(dry):
+    outcome = dry("""
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor().submit(lambda: torch.ones(2**30, device="cuda")).result()
+    """)
+    assert outcome.peak_bytes == 2**32
+
+
+def test_lora_under_a_trainer_has_state_for_the_adapters_alone(dry, libraries, tmp_path):
+    dry.script(SCRIPTS / "trainer.py", "--lora", "--set", "{'bf16': True}", log=tmp_path / "log")
+    parts = phases_of(tmp_path / "log")["optimizer"].by_category
+    adapters = 3 * 8 * (256 + 256 + 256 + 128) * 4  # of the queries and the values, in 3 layers
+    assert parts["gradient"] == adapters
+    assert parts["optimizer"] == 2 * adapters + 12 * 4  # and a step count for each
+
+
+def test_lightning_trains_a_convolutional_net(dry, libraries, tmp_path):
+    outcome = dry("""
+        import lightning
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), nn.BatchNorm2d(64))
+            def training_step(self, batch, number):
+                self.log("loss", loss := self.net(batch).sum())
+                return loss
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        images = torch.utils.data.DataLoader(torch.randn(50_000, 3, 128, 128), 16)
+        lightning.Trainer(accelerator="gpu", precision="bf16-mixed").fit(Net(), images)
+    """, log=tmp_path / "log", cwd=tmp_path)  # fmt: skip
+    feature_map = 16 * 64 * 128 * 128 * 2
+    assert phases_of(tmp_path / "log")["forward"].bytes // feature_map == 2
+    assert outcome.steps == 3
+    assert "cuDNN" in outcome.not_modelled[0]
+
+
+def test_generate_reaches_its_greatest_length_and_the_leap_changes_nothing(dry, libraries):
+    generate = """
+        prompts = torch.randint(1000, (256, 4)).cuda()
+        assert model.generate(prompts, max_new_tokens=48, do_sample=True).shape == (256, 52)
+    """
+    no_leap = "from streamprof.recording.dry import generation; generation.MIN_LEAP = 99"
+    leaping, full = dry(LLAMA, generate), dry(LLAMA, no_leap, generate)
+    assert full.peak_bytes > 2 * 2 * 256 * 51 * 256 * 2  # keys and values of 2 layers
+    assert leaping.peak_bytes == pytest.approx(full.peak_bytes, rel=0.005)
+    assert (len(leaping.notes), len(full.notes)) == (1, 0)
+
+
+@pytest.fixture(scope="module")
+def four_ranks(tmp_path_factory):
+    yield from dry_runs(tmp_path_factory, card=DEFAULT_CARD, ranks=4)
+
+
+@pytest.mark.parametrize(("kind", "share"), [("ddp", 1), ("fsdp1", 4), ("fsdp2", 4), ("tp", 4)])
+def test_a_rank_holds_its_share(four_ranks, tmp_path, kind, share):
+    outcome = four_ranks.script(SCRIPTS / "ranks.py", kind, log=tmp_path / "log")
+    phases, weights = phases_of(tmp_path / "log"), 128 * MIB
+    parts = phases["optimizer"].by_category
+    assert parts["parameter"] == parts["optimizer"] // 2 == weights // share
+    assert parts.get("communication", 0) // MIB == (128 if kind == "ddp" else 0)
+    assert max(phase.bytes for phase in phases.values()) == outcome.peak_bytes
+    assert outcome.ranks == 4
