@@ -148,7 +148,7 @@ class Changes(Watcher):
 
     def _meet(self, model: Module, inputs: list[Tensor]) -> None:
         if next(model.parameters()).dtype is torch.float32:
-            self._offer("bf16_weights", not any(t.is_floating_point() for t in inputs))
+            self._offer("bf16_weights", not any(t.is_floating_point() and t.dim() for t in inputs))
             self._offer("precision", not torch.is_autocast_enabled("cuda"))
         if _is_sharded(model):
             self._ruled_out |= {"bf16_weights", "precision"}

@@ -39,7 +39,7 @@ def regression(model, rows=1200, dtype=None):
 
 def under_autocast(model):
     with torch.autocast("cpu"):
-        return regression(model)
+        return regression(model, rows=16)
 
 
 def recomputed(model):
@@ -87,7 +87,8 @@ def generate():
 
 
 def gpt2():
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(600, 64, 96, 2, 4))
+    config = transformers.GPT2Config(vocab_size=600, n_embd=96, n_layer=2, n_head=4)
+    return transformers.GPT2LMHeadModel(config)
 
 
 CONFIGURATIONS = {
@@ -96,7 +97,7 @@ CONFIGURATIONS = {
     "fused": lambda: train(mlp(), partial(regression, rows=8), partial(AdamW, fused=True)),
     "adafactor": lambda: train(mlp(), partial(regression, rows=8), Adafactor),
     "accumulation": lambda: train(mlp(), regression, passes=3, clip=True),
-    "bfloat16": lambda: train(mlp().bfloat16(), partial(regression, dtype=torch.bfloat16)),
+    "bfloat16": lambda: train(mlp().bfloat16(), partial(regression, rows=16, dtype=torch.bfloat16)),
     "autocast": lambda: train(mlp(), under_autocast),
     "checkpoint": lambda: train(mlp(), recomputed),
     "double_backward": lambda: train(mlp(), penalised),

@@ -34,7 +34,7 @@ def test_every_rule_names_an_operator(dry):
         from streamprof.recording.dry.cuda import in_place, kernels, scratch
         from streamprof.recording.dry.hollow import layouts
         tables = scratch.RULES, kernels._USE_CUBLAS, in_place._SCATTERS, layouts._CORRECTIONS
-        for name in set().union(*tables, layouts._WITHOUT_META_KERNEL):
+        for name in set().union(*tables, layouts._OWN_RULES):
             getattr(torch.ops.aten, name)
     """)
 
@@ -83,8 +83,9 @@ def test_autocast_covers_the_operators_that_pytorch_registers_for_cuda(dry):
         macros = "LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"
         ours = {operator.name() for macro in macros for operator in listed(macro)}
         theirs = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
-        # One is banned under autocast, and `torch.norm` no longer calls the others.
+        # One is banned under autocast, and no script reaches the others here.
         rest = {"aten::binary_cross_entropy", "aten::norm.Scalar", "aten::norm.ScalarOpt_dim"}
+        rest |= {"aten::cudnn_convolution", "aten::cudnn_convolution_transpose"}
         assert theirs - ours == rest, theirs - ours
     """)
 

@@ -14,7 +14,8 @@ loss = lambda rows=8: model(torch.randn(rows, 1024).cuda()).sum()
 ADAM = 5 * 4 * MIB + 2 * CUBLAS  # the weight, its gradient, two moments and a temporary
 LLAMA = """
 from transformers import LlamaConfig, LlamaForCausalLM
-model = LlamaForCausalLM(LlamaConfig(1000, 256, 256, 2, 4)).to("cuda", torch.bfloat16)
+sizes = dict(hidden_size=256, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4)
+model = LlamaForCausalLM(LlamaConfig(vocab_size=1000, **sizes)).to("cuda", torch.bfloat16)
 """
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch import device as Device
 from torch.nn import DataParallel
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
-from torch.utils._device import _device_constructors
+from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._pytree import tree_map_only
 
 from streamprof.recording.dry import remarks
@@ -154,7 +154,7 @@ def _from_data(original: Original, data: Any = None, *args: Any, **kwargs: Any) 
     kwargs.pop("pin_memory", None)
     is_tensor = isinstance(data, Tensor)
     if device is None:
-        device = data.device if is_tensor else torch.utils._device.CURRENT_DEVICE or HOST
+        device = data.device if is_tensor else _default_device()
     requires_grad = kwargs.pop("requires_grad", None)
     if is_tensor:
         copies = original.__name__ == "tensor"
@@ -166,6 +166,11 @@ def _from_data(original: Original, data: Any = None, *args: Any, **kwargs: Any) 
             data = _as_numbers(data, kwargs)
         result = original(data, *args, device=HOST, **kwargs).to(device)
     return result.requires_grad_() if requires_grad else result
+
+
+def _default_device() -> Any:
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), HOST)
 
 
 def _holds_tensors(data: Any) -> bool:

@@ -101,6 +101,16 @@ def _ctc_backward(call: Call) -> Sizes:
     yield call["log_alpha"].nbytes
 
 
+@_rule("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits")
+def _loss_terms(call: Call) -> Sizes:
+    """Loss.cpp: the terms are worked out before they are reduced."""
+    source = call["self"]
+    if call.operator.name.endswith("logits"):
+        yield source.nbytes  # the logarithms of the sigmoid
+    if call["reduction"]:
+        yield source.nbytes
+
+
 @_rule("sort")
 def _sort(call: Call) -> Sizes:
     """cuda/Sort.cu: long rows go through a radix sort, with a second copy of keys and indices."""

@@ -35,9 +35,7 @@ class Written(NamedTuple):
 
 def result_layouts(call: Call) -> Any:
     """The result, with a `Layout` or a `Written` in place of each tensor."""
-    if call.operator.name in _WITHOUT_META_KERNEL and (
-        found := _WITHOUT_META_KERNEL[call.operator.name](call)
-    ):
+    if call.operator.name in _OWN_RULES and (found := _OWN_RULES[call.operator.name](call)):
         return found
     exact = not call.operator.is_pointwise  # a learning rate would make each call a new one
     key = (
@@ -169,6 +167,13 @@ def _ctc_loss(call: Call) -> list[Layout]:
     return [Layout.of(torch.empty(shape, dtype=scores.dtype, device=META)) for shape in shapes]
 
 
+def _reduced_loss(call: Call) -> Layout:
+    """These shrink their result in place, so even a scalar keeps the storage of all the terms."""
+    result = Layout.of(call.run_on(meta_like, META))
+    terms = torch.broadcast_shapes(call["self"].shape, call["target"].shape).numel()
+    return result._replace(nbytes=max(terms, 1) * result.dtype.itemsize)
+
+
 def _nonzero(call: Call) -> Layout:
     source = call["self"]
     shape = (count_chosen(source, "nonzero"), source.dim())
@@ -182,10 +187,13 @@ def _masked_select(call: Call) -> Layout:
     return Layout.of(torch.empty(count, dtype=source.dtype, device=META))
 
 
-_WITHOUT_META_KERNEL: dict[str, Callable[[Call], Any]] = {
+_OWN_RULES: dict[str, Callable[[Call], Any]] = {
     "_ctc_loss": _ctc_loss,
     "_ctc_loss_backward": lambda call: Layout.of(meta_like(call["log_probs"]).contiguous()),
     "_grouped_mm": _grouped_product,
+    "mse_loss": _reduced_loss,
+    "smooth_l1_loss": _reduced_loss,
+    "binary_cross_entropy": _reduced_loss,
     "index": _index,
     "nonzero": _nonzero,
     "masked_select": _masked_select,

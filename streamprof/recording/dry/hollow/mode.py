@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey
 from torch._subclasses import FakeTensor
-from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from streamprof.recording.dry import remarks
@@ -32,7 +31,6 @@ from streamprof.recording.dry.hollow.storage import (
 
 Rule = Callable[[Call, Callable[[Call], Any]], Any]  # gets the call, and the way to run it
 
-_PLAIN = {Tensor, Parameter, FakeTensor}  # `DTensor` works out its layouts with fake ones
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "fsdp")
 _COMPOSITES = (DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd)
@@ -77,7 +75,7 @@ class HollowMode(TorchDispatchMode):
                 remarks.refuse(func.name(), "it runs only when compiled")
             operator = self._operators[id(func)] = Operator(func)
         kwargs = kwargs or {}
-        if _has_a_subclass(types):
+        if types and _has_a_subclass(types):
             return NotImplemented  # the subclass comes back with plain tensors
         with DisableTorchFunction():
             if operator.only_relabels:
@@ -169,14 +167,16 @@ class SubclassesFirst(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if _has_a_subclass(types):
+        if types and _has_a_subclass(types):
             return NotImplemented
         with DisableTorchFunction():
             return func(*args, **kwargs or {})
 
 
-def _has_a_subclass(types: Sequence[type]) -> bool:
-    return bool(types) and not _PLAIN.issuperset(types)
+def _has_a_subclass(types: Sequence[Any]) -> bool:
+    """`DTensor` works out its layouts with fake tensors, whose mode lies below this one."""
+    plain = Tensor.__torch_dispatch__
+    return any(kind.__torch_dispatch__ is not plain and kind is not FakeTensor for kind in types)
 
 
 def _relabel(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
