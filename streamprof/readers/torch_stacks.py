@@ -21,7 +21,8 @@ _SIGNS = re.compile(
         | /loops/(?:evaluation|prediction)_loop\.py: )
     | (?P<kv_cache> transformers/cache_utils\.py: )
     | (?P<parameter> torch/nn/modules/(?:module\.py:_apply|\w+\.py:__init__)$
-        | :(?:from_pretrained|load_state_dict|load_checkpoint_in_model)$ | safetensors/torch\.py: )
+        | :(?:from_pretrained|_?(?:load|init)_(?:weights|model|checkpoint|state_dict)\w*)$
+        | safetensors/torch\.py: )
     | (?P<state> torch/optim/\w+\.py:_init_group$ )
     | (?P<update> torch/optim/(?!sgd)\w+\.py:_(?:single|multi)_tensor_ )
     | (?P<optimizer> torch/optim/(?!lr_scheduler|swa_utils)\w+\.py: )

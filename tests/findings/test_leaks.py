@@ -436,6 +436,21 @@ def test_an_evaluation_that_lets_go_is_a_pile_and_its_peak_that_of_keeping_one_b
     assert pile.peak_after == pytest.approx(64 * MIB + 9 * MIB, abs=MIB)
 
 
+def test_without_step_marks_a_leaked_scalar_counts_its_block():
+    story = loop(20, lambda story, _: story.new(4, "metrics", block=512), marks=False)
+    assert leaks(story) == [("metrics", 512)]
+
+
+def test_a_model_that_is_being_built_is_no_leak():
+    story = Story(marks=False)
+    story.events.append(Stack(1, (Frame("__init__", "model.py", 7),)))
+    for _ in range(48):
+        noise = story.new(MIB, stack=1)
+        story.new(MIB, stack=1)
+        story.free(noise)
+    assert story.findings() == []
+
+
 def test_a_stall_changes_no_inferred_rate():
     for stalled in range(0, 40, 3):
         story = Story(marks=False)

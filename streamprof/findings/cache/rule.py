@@ -14,7 +14,7 @@ from streamprof.snapshot.findings import Check, Finding, Site
 LEAST_BYTES = 256 * 2**20
 # Shares of the most reserved bytes.
 LEAST_GAP = 0.25
-LEAST_NAMED = 0.10  # of a gap whose cause is known
+LEAST_NAMED = 0.10  # of cache whose cause is known
 
 _NO_TOTALS = (
     "the input does not say what the allocator reserved. Record a CUDA memory snapshot, or write "
@@ -50,8 +50,8 @@ def _findings(name: str, device: Device, reserved: Reserved) -> Iterator[Finding
     gap, figures = most - peak, {"reserved": most, "peak": peak}
     causes = [("pending_frees", reserved.pending), *(("idle_stream", s) for s in reserved.idle)]
     for kind, part in causes:
-        if part and min(part.bytes, gap) >= max(LEAST_BYTES, LEAST_NAMED * most):
-            yield _named(kind, name, part, min(part.bytes, gap), dict(figures))
+        if part and gap >= LEAST_BYTES and part.bytes >= max(LEAST_BYTES, LEAST_NAMED * most):
+            yield _named(kind, name, part, dict(figures))
             gap -= part.bytes
     if gap >= max(LEAST_BYTES, LEAST_GAP * most):
         finding = Finding("fragmentation", name, gap, t=reserved.peak_t, figures=figures)
@@ -63,11 +63,11 @@ def _findings(name: str, device: Device, reserved: Reserved) -> Iterator[Finding
         yield finding
 
 
-def _named(kind: str, device: str, part: Stranded, size: int, figures: dict[str, int]) -> Finding:
+def _named(kind: str, device: str, part: Stranded, figures: dict[str, int]) -> Finding:
     return Finding(
         kind,
         device,
-        size,
+        part.bytes,
         scope=part.scope,
         line=part.line or None,
         t=part.t,

@@ -65,8 +65,9 @@ class Loops:
         self, series: Series, swing: int, scoped: bool, is_operators: bool
     ) -> bool:
         example = series.example
-        if self._live.stacks.frames(example.event.stack):  # it would have shown a model's pass
-            return swing >= series.rate() / 4
+        if frames := self._live.stacks.frames(example.event.stack):  # they would show a pass
+            is_building = not self._passes.now.passes and any(f.name == "__init__" for f in frames)
+            return swing >= series.rate() / 4 and not is_building
         if is_operators:
             return False
         if scoped and example.account.peak_bytes <= series.held:  # so the frees are other code's

@@ -21,6 +21,7 @@ class Series:
         self.line = line
         self.places = {(tensor.scope, tensor.event.stack) for tensor in tensors}
         self.held = sum(tensor.size for tensor in tensors)
+        self._asked = self.held / sum(map(taken, tensors))
         self.tensors, self.first, self.last = tensors, tensors[0], tensors[-1]
         self.serials = self.last.serial - self.first.serial  # how many were made meanwhile
 
@@ -47,8 +48,9 @@ class Series:
         self.period = median_low([b - a for a, b in pairwise(self.times)] or [0])
 
     def added(self, start: int, end: int) -> int:
+        """As the timeline counts it, without rounding to blocks."""
         first, last = (bisect_right(self.times, t) for t in (start, end))
-        return self._totals[last] - self._totals[first]
+        return round((self._totals[last] - self._totals[first]) * self._asked)
 
     def rate(self) -> float:
         usual = median_low(self.sizes)
@@ -60,9 +62,8 @@ class Series:
         growth = Growth(
             "even" if len(set(self.sizes)) == 1 else "uneven", rounds, rounds, self.period
         )
-        asked = self.held / sum(map(taken, self.tensors))
         return Leak(
-            example.account.scope, self.line, self.bytes, self.rate(), growth, example, asked
+            example.account.scope, self.line, self.bytes, self.rate(), growth, example, self._asked
         )
 
 

@@ -20,6 +20,7 @@ from streamprof.events import (
     ScopeFinish,
     Step,
     TensorProduce,
+    TensorRelease,
 )
 from streamprof.readers.torch_snapshot.document import Document
 from streamprof.readers.torch_snapshot.survey import Survey, timed
@@ -106,6 +107,9 @@ class Scopes:
         path = self._path()
         for item in items:
             kind = type(item)
+            if kind is TensorRelease and self._begun:
+                events.append(item)
+                continue
             if not self._begun and (kind is not Mark or item.time > self._start):
                 self._begun = True
                 events += self._changes(self._start)

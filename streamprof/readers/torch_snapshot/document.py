@@ -85,13 +85,22 @@ def _items(value: object) -> list[Any] | tuple[Any, ...]:
     return value if isinstance(value, list | tuple) else ()
 
 
+def _whole(value: object) -> int | None:
+    """JSON that has passed through another tool may write 512.0."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return int(value) if isinstance(value, int) else None
+
+
 def _unsigned(value: object) -> int | None:
     """The C++ writer stores 64-bit handles as signed."""
-    return value % 2**64 if isinstance(value, int) and -(2**63) <= value < 2**64 else None
+    number = _whole(value)
+    return number % 2**64 if number is not None and -(2**63) <= number < 2**64 else None
 
 
 def _size(value: object) -> int | None:
-    return int(value) if isinstance(value, int) and 0 <= value <= MAX_SIZE else None
+    number = _whole(value)
+    return number if number is not None and 0 <= number <= MAX_SIZE else None
 
 
 def _settings(value: object, depth: int = 2) -> Any:

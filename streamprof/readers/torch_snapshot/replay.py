@@ -208,7 +208,8 @@ class DeviceReplay:
                 events.append(TensorRelease(t, live.pop(address)))
             elif event := self._other(kind, t, address, table[own_id - first_id]):
                 events.append(event)
-        if self._pools or self._annotated is not None or table["user_metadata"].any():
+        texts = (self._document.memo.values[code] for code in np.unique(table["user_metadata"]))
+        if self._pools or self._annotated is not None or any(texts):
             self._add_details(events, table, first_id)
         return events
 

@@ -47,6 +47,9 @@ FORMS = {
     "json": lambda value: json.dumps(value).encode(),
     "indented json": lambda value: json.dumps(value, indent=2, sort_keys=True).encode(),
     "json in UTF-16": lambda value: json.dumps(value, ensure_ascii=False).encode("utf-16"),
+    "json with points": lambda value: json.dumps(
+        json.loads(json.dumps(value), parse_int=float)
+    ).encode(),
     "page": page,
     "zip": lambda value: zipped({"s.pickle": pickle.dumps(value)}),
     "zip from a Mac": lambda value: zipped(
