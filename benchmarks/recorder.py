@@ -5,11 +5,13 @@ Each figure is CPU time on one thread against unobserved steps, taken in turn in
 
 import statistics
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from harness import Benchmark, python, run
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import streamprof
 
@@ -32,10 +34,10 @@ with streamprof.record(os.devnull):
 """
 
 
-def transformer_step(width, length):
+def transformer_step(width, length, layers=2):
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
     model = nn.Sequential(
-        nn.Embedding(256, width), nn.TransformerEncoder(layer, 2), nn.Linear(width, 256)
+        nn.Embedding(256, width), nn.TransformerEncoder(layer, layers), nn.Linear(width, 256)
     )
     optimizer = torch.optim.AdamW(model.parameters())
     tokens = torch.randint(256, (4, length))
@@ -79,6 +81,24 @@ def profiled(step, count, work: Path):
     return time.process_time() - began
 
 
+class Empty(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def against_an_empty_mode(benchmark):
+    step, times = transformer_step(32, 16, layers=8), []
+    for _ in range(benchmark.rounds):
+        row = []
+        log = streamprof.record(benchmark.work / "recorder.jsonl", force=True)
+        for watcher in (nullcontext(), Empty(), log):
+            with watcher:
+                row.append(min(seconds(step, 1) for _ in range(8)))
+        times.append(row)
+    plain, empty, ours = map(min, zip(*times, strict=True))
+    return (ours - plain) / (empty - plain)
+
+
 def main():
     benchmark = Benchmark(__doc__)
     torch.set_num_threads(1)
@@ -93,6 +113,8 @@ def main():
         ratio, profilers = statistics.median(ours), statistics.median(theirs)
         what = f"recording a step of {milliseconds:.0f} ms (torch.profiler: {profilers:.2f}x)"
         benchmark.at_most(what, ratio, 1.15 if nominal == 200 else round(profilers, 2), "x")
+    what = "an operator's cost / its cost under an empty dispatch mode"
+    benchmark.at_most(what, against_an_empty_mode(benchmark), 2, "x")
     early, late = map(int, run(python(MANY_STEPS)).output.split())
     benchmark.at_most("memory after 10,000 steps / after 1,000", late / early, 1.01, "x")
     benchmark.finish()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from time import perf_counter
+from time import perf_counter, process_time
 
 SHARE_OF_TIME = 0.01  # for samples, counts and searches; readings take up to half as much again
 FREE_SECONDS = 1.5
@@ -28,18 +28,23 @@ class Budget:
         self.bytes = 0
         self.sample_seconds = 0.0  # of the last sample
         self.sample_bytes = 0
-        self._began = perf_counter()
+        self._began = perf_counter(), process_time()
+
+    @property
+    def _run_seconds(self) -> float:
+        """Time in which the program waited for a processor earns nothing."""
+        return min(perf_counter() - self._began[0], process_time() - self._began[1])
 
     @property
     def _seconds_left(self) -> float:
-        return SHARE_OF_TIME * (perf_counter() - self._began) - self.seconds
+        return SHARE_OF_TIME * self._run_seconds - self.seconds
 
     @property
     def _bytes_left(self) -> int:
         return BYTES_PER_TICK * self.ticks - self.bytes
 
     def allows_reading(self) -> bool:
-        earned = SHARE_OF_TIME / 2 * (perf_counter() - self._began)
+        earned = SHARE_OF_TIME / 2 * self._run_seconds
         return self.reading_seconds < _FREE_READING_SECONDS + earned
 
     def allows_look(self, is_urgent: bool) -> bool:

@@ -135,7 +135,7 @@ class Session:
         journal.flush()
         end = session_end(status_after(error))
         if recorder is not None and recorder.steps.number >= self._window.stop:
-            end.t = journal.last_t  # or the hours after the window would squeeze its picture
+            end.t = recorder.ended_at  # or the hours after the window would squeeze its picture
         journal.file.write(encode_lines([end]))
         journal.file.close()
         self.is_whole = not journal.file.failed

@@ -294,7 +294,7 @@ def test_a_log_that_cannot_be_written_costs_one_warning(log, capsys):
 def test_a_fault_in_the_recorder_ends_the_log_and_not_the_program(path, capsys, monkeypatch):
     with record(path):
         torch.ones(2)
-        monkeypatch.setattr("streamprof.recording.torch.tracer._shape", lambda _: 1 / 0)
+        monkeypatch.setattr("streamprof.recording.torch.shapes._shape", lambda _: 1 / 0)
         assert torch.ones(3).sum() == 3
     assert len(capsys.readouterr().err.splitlines()) == 1
     snapshot = cli("replay", path, "--json").json

@@ -11,6 +11,7 @@ def simulate(monkeypatch, steps, seconds_a_step, level, sample_seconds=0.3, samp
     """Returns each sample's step and reason, and the budget."""
     clock = [0.0]
     monkeypatch.setattr(sampling, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(sampling, "process_time", lambda: clock[0])
     schedule, samples = sampling.Schedule(), []
     schedule.sampled("early", sample_seconds, sample_bytes)
     for step in range(steps):

@@ -1,6 +1,7 @@
 """Gathers the events of one operator, and writes them in one piece."""
 
 import threading
+from functools import lru_cache
 from typing import Any
 
 from streamprof.events import Scope, ScopeFinish
@@ -10,7 +11,7 @@ from streamprof.recording.log.writer import encode_lines
 
 ScopePath = tuple[str, ...]
 
-UNSTAMPED = 0  # the `t` of an event until it is written
+UNSTAMPED = 0  # the `t` of an event that is to get the time when it is added
 
 _threads = {threading.main_thread().ident: 0}
 
@@ -23,48 +24,54 @@ def thread_id() -> int:
 
 
 class Journal:
-    """Hold `lock` to use it: a GPU's backward pass runs on a thread of its own."""
+    """Hold `lock` to use it: the program may have many threads, and a GPU has one of its own."""
 
     def __init__(self, file: LogFile, parts: Parts | None = None) -> None:
         self.file = file
         self._parts = parts
         self.lock = threading.RLock()
-        self.last_t = now()
+        self.t = now()  # of the events that are being added
         self.bytes = 0  # so far, before compression
-        self._events: list[Any] = []
-        self._open_scopes: dict[int, ScopePath] = {}  # by thread
-        self.add = self._events.append
+        self.events: list[Any] = []
+        self.open_scopes: dict[int, ScopePath] = {}  # by thread
+        self.append = self.events.append  # for an event that has its time
+
+    def add(self, event: Any) -> None:
+        if event.t == UNSTAMPED:
+            event.t = self.t = now()
+        self.append(event)
 
     def move_to(self, scope: ScopePath, tid: int) -> None:
         """Closes and opens the scopes that make `scope` the thread's current one."""
-        before = self._open_scopes.get(tid, ())
-        if before == scope:
-            return
-        shared = 0
-        for old, new in zip(before, scope, strict=False):
-            if old != new:
-                break
-            shared += 1
-        self._events += [ScopeFinish(UNSTAMPED, name, tid) for name in reversed(before[shared:])]
-        self._events += [Scope(UNSTAMPED, name, tid) for name in scope[shared:]]
-        self._open_scopes[tid] = scope
+        before = self.open_scopes.get(tid, ())
+        if before != scope:
+            t, append = self.t, self.append
+            for kind, name in _moves(before, scope):
+                append(kind(t, name, tid))
+            self.open_scopes[tid] = scope
 
     def close_scopes(self, spared: int | None = None) -> None:
-        for tid in self._open_scopes:
+        for tid in self.open_scopes:
             if tid != spared:
                 self.move_to((), tid)
 
     def discard(self) -> None:
-        self._events.clear()
+        self.events.clear()
 
     def flush(self) -> None:
-        events = self._events
-        if events:
-            t = self.last_t = now()
-            for event in events:
-                if event.t == UNSTAMPED:
-                    event.t = t
-            lines = encode_lines(events if self._parts is None else self._parts.take(events, t))
+        if events := self.events:
+            lines = encode_lines(self._parts.take(events, self.t) if self._parts else events)
             events.clear()
             self.bytes += len(lines)
             self.file.write(lines)
+
+
+@lru_cache(maxsize=4096)
+def _moves(before: ScopePath, after: ScopePath) -> list[tuple[Any, str]]:
+    shared = 0
+    for old, new in zip(before, after, strict=False):
+        if old != new:
+            break
+        shared += 1
+    closed = [(ScopeFinish, name) for name in reversed(before[shared:])]
+    return [*closed, *((Scope, name) for name in after[shared:])]

@@ -6,30 +6,36 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from streamprof.recording.log.journal import Journal
 from streamprof.recording.torch.same_bits import SENSITIVE_BACKWARD, BackwardShield
 from streamprof.recording.torch.same_peak import InPlace, in_place_twin
-from streamprof.recording.torch.sites import BACKWARD_CALL
 from streamprof.recording.torch.tracer import Attempt, Tracer
 from streamprof.recording.torch.uncompiled import never_compiled
 
 _MODE_KEYS = (DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
 _current_node = torch._C._current_autograd_node
+_is_grad_enabled = torch.is_grad_enabled
+# The first keeps a gradient, and the second hands in what `torch.tensor` has made.
+_TELLING_VIEWS = ("aten::detach", "aten::lift_fresh")
 _BOOKKEEPING = ("profiler", "prim")  # namespaces whose operators touch no memory
 
 
-class _Kind(NamedTuple):
+class _Kind(Struct, gc=False):
     name: str
     run: Callable[..., Any]
-    is_view: bool
-    is_native: bool  # it runs none of the program's code
-    is_ignored: bool
-    needs_shield: bool
+    is_native: bool = False  # it runs none of the program's code
+    is_view: bool = False
+    is_alias: bool = False  # a view that never copies, and that tells us nothing else
+    is_ignored: bool = False
+    needs_shield: bool = False
     in_place: InPlace | None = None
 
 
@@ -45,13 +51,22 @@ def _learn(operator: Any) -> _Kind:
 
 def _kind_of(operator: Any) -> _Kind:
     if type(operator) is not torch._ops.OpOverload:  # such as `torch.cond`
-        return _Kind(operator.name(), operator, False, False, False, False)
-    namespace = operator.namespace
-    native = namespace == "aten"
-    is_view = native and operator.is_view
-    ignored, sensitive = namespace in _BOOKKEEPING, operator.name() in SENSITIVE_BACKWARD
-    twin = in_place_twin(operator.name())
-    return _Kind(operator._schema.name, operator._op, is_view, native, ignored, sensitive, twin)
+        return _Kind(operator.name(), operator, is_ignored=operator.namespace in _BOOKKEEPING)
+    name, is_native = operator.name(), operator.namespace == "aten"
+    is_view = is_native and operator.is_view
+    may_copy = is_view and operator.has_kernel_for_dispatch_key(
+        DispatchKey.CompositeImplicitAutograd
+    )
+    return _Kind(
+        operator._schema.name,
+        operator._op,
+        is_native,
+        is_view,
+        is_alias=is_view and not may_copy and name not in _TELLING_VIEWS,
+        is_ignored=operator.namespace in _BOOKKEEPING,
+        needs_shield=name in SENSITIVE_BACKWARD,
+        in_place=in_place_twin(name),
+    )
 
 
 class _ThreadState(threading.local):
@@ -64,10 +79,11 @@ class RecordingMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, lock: threading.RLock, give_up: Callable[[Exception], None]) -> None:
+    def __init__(self, journal: Journal, give_up: Callable[[Exception], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer: Tracer | None = None
-        self._lock = lock
+        self._journal = journal
+        self._lock = journal.lock
         self._give_up = give_up
         self._shield = BackwardShield()
         self._thread = _ThreadState()
@@ -167,47 +183,60 @@ class RecordingMode(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kind = _kinds.get(id(func)) or _learn(func)
-        name, run, is_view, is_native, is_ignored, needs_shield, in_place = kind
-        kwargs = kwargs or {}
-        tracer, call = self.tracer, None
+        tracer, kwargs = self.tracer, kwargs or {}
         caller = sys._getframe().f_back
-        inputs = (*args, *kwargs.values()) if kwargs else args
         try:
-            if is_native and not types:
-                by_engine = in_place and (caller is None or caller.f_code is BACKWARD_CALL)
-                if in_place and by_engine and in_place.applies_in(_current_node()):
-                    run = in_place.run
-                # The program's `__torch_function__` has seen this call, and must not see it twice.
-                with DisableTorchFunction():
-                    if self._shield.waiting:
-                        self._shield.hook()
-                    if tracer and not is_view:
-                        call = self.observe(tracer.before, caller, inputs)
+            if types or not kind.is_native:
+                return self._run_foreign(kind, caller, args, kwargs)
+            # The program's `__torch_function__` has seen this call, and must not see it twice.
+            with DisableTorchFunction():
+                run = kind.run
+                if self._shield.waiting:
+                    self._shield.hook()
+                if kind.in_place and kind.in_place.applies(caller):
+                    run = kind.in_place.run
+                if tracer is None:
+                    result = run(*args, **kwargs)
+                elif kind.is_alias:
+                    result = run(*args, **kwargs)
+                    if _is_grad_enabled():
+                        self.observe(tracer.after_alias, caller)
+                elif kind.is_view:
+                    result = run(*args, **kwargs)
+                    self.observe(tracer.after_view, caller, kind.name, args, result)
+                else:
+                    inputs = (*args, *kwargs.values()) if kwargs else args
+                    call = self.observe(tracer.before, caller, inputs)
                     began = perf_counter_ns()
                     result = run(*args, **kwargs)
-                    took = perf_counter_ns() - began
-                    if tracer and call:
-                        self.observe(tracer.after, call, name, inputs, result, took)
-                    elif tracer:
-                        self.observe(tracer.after_view, caller, name, args, result)
-                if needs_shield:
-                    self._shield.expect(result)
-                return result
-            if tracer is None or is_ignored:
-                return run(*args, **kwargs)
-            with DisableTorchFunction():
-                call = self.observe(tracer.before, caller, inputs)
-            began = perf_counter_ns()
-            result = run(*args, **kwargs)
-            took = perf_counter_ns() - began
-            with DisableTorchFunction():
-                self.observe(tracer.after, call, name, inputs, result, took)
+                    if call is not None:
+                        self.observe(tracer.after, call, kind.name, inputs, result, began)
+            if kind.needs_shield:
+                self._shield.expect(result)
             return result
         except (RuntimeError, MemoryError) as error:
             if tracer:
                 with DisableTorchFunction():
                     self.observe(tracer.failed, error, Attempt(func, args, kwargs))
             raise
+
+    def _run_foreign(
+        self, kind: _Kind, caller: FrameType | None, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """It may run the program's code, and so end the process."""
+        tracer = self.tracer
+        if tracer is None or kind.is_ignored:
+            return kind.run(*args, **kwargs)
+        inputs = (*args, *kwargs.values())
+        with DisableTorchFunction():
+            call = self.observe(tracer.before, caller, inputs)
+            self.observe(self._journal.flush)
+        began = perf_counter_ns()
+        result = kind.run(*args, **kwargs)
+        if call is not None:
+            with DisableTorchFunction():
+                self.observe(tracer.after, call, kind.name, inputs, result, began)
+        return result
 
 
 def _set_mode_keys(included: bool) -> None:

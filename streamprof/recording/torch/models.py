@@ -87,7 +87,7 @@ class Models:
             self._storages.label(gradient, name and f"{name}.grad", "gradient", origin)
 
     def label_optimizer(self, optimizer: Optimizer, origin: Origin) -> None:
-        label = self._storages.label
+        label, unchanged = self._storages.label, self._storages.unchanged
         for group in optimizer.param_groups:
             for parameter in filter(_has_data, group["params"]):
                 owners = label(parameter, "", "parameter", origin)
@@ -96,7 +96,8 @@ class Models:
                     self.label_gradient(parameter, parameter.grad, origin)
                 state = optimizer.state.get(parameter)
                 for key, value in state.items() if isinstance(state, dict) else ():
-                    if isinstance(value, Tensor):
+                    known = unchanged(value)
+                    if not (known and known.name) and isinstance(value, Tensor):
                         label(value, f"{name}.{key}" if name else str(key), "optimizer", origin)
 
     def _name_of(self, parameter: Tensor, origin: Origin) -> str:

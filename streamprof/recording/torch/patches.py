@@ -99,7 +99,10 @@ def ranges(enter: Callable[[str], Any], leave: Callable[[Any], None]) -> Iterato
 
     def __enter__(original: Function, span: record_function) -> Any:
         result = original(span)
-        if not str(sys._getframe(2).f_globals.get("__name__")).startswith("torch."):
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals is globals():
+            frame = frame.f_back
+        if not str(frame.f_globals.get("__name__")).startswith("torch."):
             entered.setdefault((id(span), threading.get_ident()), []).append(enter(str(span.name)))
         return result
 

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from streamprof.events import Anomaly, Note
-from streamprof.recording.log.file import THREAD_NAME, warn
+from streamprof.recording.log.file import THREAD_NAME, now, warn
 from streamprof.recording.log.journal import Journal, thread_id
 from streamprof.recording.steps import StepCounter
 from streamprof.recording.torch import patches
@@ -44,7 +44,7 @@ class Recorder:
         self._on_open = on_open
         self._plain = plain
         self._tracer: Tracer | None = None  # the mode has it too while it follows operators
-        self._mode = RecordingMode(journal.lock, self._give_up)
+        self._mode = RecordingMode(journal, self._give_up)
         self._scopes: dict[int, UserScope] = {}
         self._thread = thread_id()
         self._finished = threading.Event()
@@ -54,6 +54,7 @@ class Recorder:
         self._stepped_in_backward: list[Optimizer] = []
         self.steps = StepCounter()
         self.opened = False
+        self.ended_at = journal.t
         self.found_nothing = False
 
     def start(self) -> None:
@@ -218,7 +219,7 @@ class Recorder:
         tracer.keepers.finish()
         tracer.report_counters()
         self._stop_following()
-        self._tracer = None
+        self._tracer, self.ended_at = None, self._journal.t
         tracer.storages.forget()
 
     @never_compiled
@@ -240,6 +241,7 @@ class Recorder:
             with DisableTorchFunction(), self._journal.lock:
                 if (tracer := self._tracer) is None:
                     return None
+                self._journal.t = now()
                 tracer.storages.release_dead()
                 result = action(tracer)
                 self._journal.flush()

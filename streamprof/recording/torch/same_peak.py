@@ -7,9 +7,12 @@ Under any mode it makes a second one instead, which doubles the gradient of a la
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
+
+from streamprof.recording.torch.sites import BACKWARD_CALL
 
 # Each operator with its twin, and the nodes in which its first argument is those zeros.
 _FILLS = {
@@ -28,9 +31,10 @@ class InPlace:
         self.run: Callable[..., Any] = getattr(getattr(torch.ops.aten, packet), overload)._op
         self._nodes = {f"{node}Backward{n}" for node in nodes.split() for n in range(3)}
 
-    def applies_in(self, node: object) -> bool:
-        """For an operator of the engine's own, not of a hook or of a custom function."""
-        return type(node).__name__ in self._nodes
+    def applies(self, caller: FrameType | None) -> bool:
+        """Only to the engine's own operators, not to those of a hook or of a custom function."""
+        by_engine = caller is None or caller.f_code is BACKWARD_CALL
+        return by_engine and type(torch._C._current_autograd_node()).__name__ in self._nodes
 
 
 def in_place_twin(name: str) -> InPlace | None:

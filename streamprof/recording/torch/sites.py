@@ -145,15 +145,16 @@ class Sites:
         self._outside = _ModuleCall(nowhere, {}, Pass(False, nowhere))
         self._calls: dict[tuple[Site, ScopePath], tuple[Site, dict[Places, Site]]] = {}
         self._codes: dict[int, CodeType] = {}  # so that no other code takes an id in `Places`
+        self._recomputed: dict[tuple[ScopePath, Lines], Site] = {}
         self._known = 0
         self._stacks: dict[Lines, int] = {}
         self._stacks_are_full = False
         self._memo = f"streamprof site {next(_recordings)}"
         self.current_pass = self._outside.outermost  # of the site that was found last
 
-    def of_operator(self, caller: FrameType | None, in_backward: bool) -> Site:
+    def in_backward(self, caller: FrameType | None) -> Site:
         """`at`, with a short cut for the engine's own operators."""
-        if in_backward and (caller is None or caller.f_code is BACKWARD_CALL):
+        if caller is None or caller.f_code is BACKWARD_CALL:
             return ENGINE
         return self.at(caller)
 
@@ -178,6 +179,13 @@ class Sites:
             found = self._describe(innermost, frame, call.site)
             call.inner[key] = found
         return found
+
+    def recomputed(self, site: Site, maker: Site) -> Site:
+        """Gives a checkpoint's second run the lines of its first."""
+        key = site.module, maker.lines
+        if key not in self._recomputed:
+            self._recomputed[key] = Site(*key, False, True)
+        return self._recomputed[key]
 
     def _describe(self, frame: FrameType | None, end: FrameType | None, outer: Site) -> Site:
         self._known += 1
@@ -211,7 +219,7 @@ class Sites:
     def _forget(self) -> None:
         for _, inner in self._calls.values():
             inner.clear()
-        for table in (self._calls, self._codes, self._outside.inner):
+        for table in (self._calls, self._recomputed, self._codes, self._outside.inner):
             table.clear()
         self._known = 0
 

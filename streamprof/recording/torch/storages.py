@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -16,6 +16,19 @@ from streamprof.events import TensorDeclare, TensorProduce, TensorRelease
 from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+NO_TENSORS = frozenset(
+    {
+        int,
+        float,
+        bool,
+        str,
+        type(None),
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+    }
+)
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
@@ -33,6 +46,7 @@ _SPARSE_PARTS = {
     torch.sparse_bsc: _COLUMNS,
 }
 _MAX_WRAPPING = 4
+_STRIDED = torch.strided
 
 
 class Origin(Struct, frozen=True, gc=False):
@@ -72,16 +86,17 @@ class Storages:
         self.last_id = 0
         self._device_names: dict[torch.device, str] = {}
         # A storage's death only appends here. Python code in a finalizer would swallow Ctrl-C.
-        self._dead: deque[Tracked] = deque()
+        self.dead: deque[Tracked] = deque()
+        self._on_death = self.dead.append
 
     def release_dead(self) -> None:
         """Comes before any other call, since a new storage can take a dead one's key."""
-        dead = self._dead
+        dead, journal = self.dead, self._journal
         while dead:
             tracked = dead.popleft()
             del self._live[tracked.key]
             if tracked.size:
-                self._journal.add(TensorRelease(UNSTAMPED, tracked.id))
+                journal.append(TensorRelease(journal.t, tracked.id))
 
     def unchanged(self, tensor: Tensor) -> Tracked | None:
         """The quick way for a plain tensor whose storage is known, at its known size."""
@@ -94,6 +109,24 @@ class Storages:
             if tracked is not None and tracked.size == storage.nbytes():
                 return tracked
         return None
+
+    def sort_out(self, values: Sequence[Any], ids: list[int]) -> list[Any]:
+        """`unchanged` for all of a call's arguments. Returns those that need a closer look."""
+        live, others = self._live, []
+        for value in values:
+            if type(value) in PLAIN_TYPES:
+                try:
+                    storage = value.untyped_storage()
+                    tracked = live[storage._cdata]
+                    if tracked.size and tracked.size == storage.nbytes():
+                        ids.append(tracked.id)
+                        continue
+                except (RuntimeError, KeyError):
+                    pass
+            elif type(value) in NO_TENSORS:
+                continue
+            others.append(value)
+        return others
 
     def track(self, tensor: Tensor, origin: Origin) -> list[Tracked]:
         """The storages behind `tensor`. Those that are new or resized go into the log."""
@@ -110,6 +143,19 @@ class Storages:
             if tracked is not None:
                 found.append(tracked)
         return found
+
+    def track_result(self, tensor: Tensor, origin: Origin) -> None:
+        """`track`, with a short cut for what most operators return."""
+        if type(tensor) in PLAIN_TYPES and tensor.layout is _STRIDED:
+            try:
+                storage = tensor.untyped_storage()
+                tracked = self._live.get(storage._cdata)
+                if tracked is None or tracked.size != storage.nbytes():
+                    self._produce(storage, tensor, tracked, origin)
+            except RuntimeError:
+                pass
+        else:
+            self.track(tensor, origin)
 
     def resized(self, storage: UntypedStorage, origin: Origin) -> None:
         tracked = self._live.get(storage._cdata)
@@ -145,12 +191,13 @@ class Storages:
 
     def forget(self) -> None:
         self._live.clear()
-        self._dead.clear()
+        self.dead.clear()
 
     def _produce(
         self, storage: UntypedStorage, tensor: Tensor | None, old: Tracked | None, origin: Origin
     ) -> Tracked | None:
-        device = self._device_names.get(storage.device) or self._name_device(storage.device)
+        where = storage.device
+        device = self._device_names.get(where) or self._name_device(where)
         if device == "meta":  # fake tensors too, whatever device they claim
             return None
         size, address = storage.nbytes(), storage.data_ptr()
@@ -158,8 +205,10 @@ class Storages:
             return None
         tracked = old
         if tracked is None:
-            tracked = self._live[storage._cdata] = Tracked(storage, self._dead.append)
-            tracked.key, tracked.name, tracked.module = storage._cdata, "", ()
+            tracked = Tracked(storage, self._on_death)
+            tracked.key = key = storage._cdata
+            tracked.name, tracked.module = "", ()
+            self._live[key] = tracked
         else:
             self._live[tracked.key] = self._live.pop(tracked.key)  # they stay in order of birth
             if tracked.size:
@@ -170,10 +219,10 @@ class Storages:
         if not tracked.name:
             tracked.name, tracked.category = origin.name or "", origin.category
         if size:
-            dtype, shape = _layout(tensor, size)
-            self._journal.add(
+            dtype, shape = (None, None) if tensor is None else _layout(tensor, size)
+            self._journal.append(
                 TensorProduce(
-                    UNSTAMPED,
+                    self._journal.t,
                     tracked.id,
                     size,
                     address,
@@ -196,13 +245,11 @@ class Storages:
         return name
 
 
-def _layout(tensor: Tensor | None, size: int) -> tuple[str | None, tuple[int, ...] | None]:
+def _layout(tensor: Tensor, size: int) -> tuple[str | None, tuple[int, ...]]:
     """A view that does not cover its storage would make the rest look like padding."""
-    if tensor is None:
-        return None, None
     dtype = tensor.dtype
     covers = not tensor.is_nested and tensor.nbytes == size
-    return DTYPE_NAMES.get(dtype), tensor.size() if covers else (size // dtype.itemsize,)
+    return DTYPE_NAMES.get(dtype), tensor.shape if covers else (size // dtype.itemsize,)
 
 
 def dense_parts(tensor: Any, depth: int = 0) -> Iterator[Tensor]:

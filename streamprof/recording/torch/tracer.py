@@ -8,7 +8,8 @@ import traceback
 import weakref
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from types import FrameType
+from time import perf_counter_ns
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from streamprof.events import Operator, OutOfMemory, Phase, Step, TensorUse
+from streamprof.recording.log.file import EPOCH_OFFSET
 from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath, thread_id
 from streamprof.recording.steps import StepCounter
 from streamprof.recording.torch.census import take_census
@@ -26,12 +28,16 @@ from streamprof.recording.torch.keepers.watch import KeeperWatch
 from streamprof.recording.torch.models import Models
 from streamprof.recording.torch.nodes import NodeSites
 from streamprof.recording.torch.roles import KV_CACHE
+from streamprof.recording.torch.shapes import describe
 from streamprof.recording.torch.sites import ENGINE, Site, Sites
-from streamprof.recording.torch.storages import DTYPE_NAMES, PLAIN_TYPES, Origin, Storages
+from streamprof.recording.torch.storages import NO_TENSORS, PLAIN_TYPES, Origin, Storages
 
 _current_node = torch._C._current_autograd_node
 _ACCUMULATE_GRAD: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-_SCALARS = frozenset({int, float, bool, type(None)})
+_WRITING = frozenset(
+    f"aten::{name}_" for name in ("add", "addcdiv", "addcmul", "div", "fill", "lerp", "mul", "zero")
+)
+_MOST_UNWRITTEN = 256  # events
 _OPTIMIZERS = os.path.join(os.path.dirname(torch.optim.__file__), "")
 _OPTIMIZER = ("optimizer",)
 _SEQUENCES = (list, tuple)
@@ -107,6 +113,7 @@ class Tracer:
         self._before_optimizer = 0  # the last id
         self._nodes = NodeSites(thread_id())
         self._optimizer_call: Call | None = None
+        self._optimizer_code: CodeType | None = None
         self._last_failure: OutOfMemory | None = None
 
     def catch_up(self) -> None:
@@ -122,51 +129,60 @@ class Tracer:
         self._enter_phase("")
 
     def before(self, caller: FrameType | None, args: Sequence[Any]) -> Call:
-        """Writes all that happened so far, in case the operator is the process's last."""
-        storages = self.storages
-        storages.release_dead()
+        storages, journal = self.storages, self._journal
+        journal.t = EPOCH_OFFSET + perf_counter_ns()
+        if storages.dead:
+            storages.release_dead()
         # Most of a step's operators are the optimizer's, and they all have one place.
         call = self._optimizer_call
-        in_torch_optim = caller is not None and caller.f_code.co_filename.startswith(_OPTIMIZERS)
-        if call is None or not in_torch_optim:
+        if call is None or caller is None or caller.f_code is not self._optimizer_code:
             call = self._locate(caller)
-            if in_torch_optim and call.phase == "optimizer":
-                self._optimizer_call = call
-        call.used = []
-        for value in args:
-            if type(value) in _SCALARS:
-                continue
-            tracked = storages.unchanged(value)
-            if tracked is None:
-                for tensor in _tensors((value,)):
-                    self._read(tensor, call)
-            elif tracked.size:
-                call.used.append(tracked.id)
-        self._journal.flush()
+            if caller is not None and call.phase == "optimizer":
+                self._remember_optimizer(call, caller.f_code)
+        used = call.used = []
+        for value in storages.sort_out(args, used):
+            for tensor in _tensors((value,)):
+                self._read(tensor, call)
         return call
 
-    def after(
-        self, call: Call, name: str, args: Sequence[Any], result: Any, nanoseconds: int
-    ) -> None:
-        self.storages.release_dead()
-        outputs = (result,) if type(result) is Tensor else _tensors((result,))
-        self._produce(outputs, call, name)
-        journal = self._journal
+    def _remember_optimizer(self, call: Call, code: CodeType) -> None:
+        if code.co_filename.startswith(_OPTIMIZERS):
+            self._optimizer_call, self._optimizer_code = call, code
+
+    def after(self, call: Call, name: str, args: Sequence[Any], result: Any, began: int) -> None:
+        """A new tensor is written at once, in case this operator is the process's last."""
+        storages, journal, ended = self.storages, self._journal, perf_counter_ns()
+        journal.t = EPOCH_OFFSET + ended
+        last_id = storages.last_id
+        if storages.dead:
+            storages.release_dead()
+        outputs = (result,) if type(result) in PLAIN_TYPES else _tensors((result,))
+        if type(result) in PLAIN_TYPES and call.parameter is None:
+            if name not in _WRITING:  # or it has only written to its input
+                storages.track_result(result, self._origin(call, name))
+        else:
+            self._produce(outputs, call, name)
         if "loss" in name and call.phase != "backward":
             self._label_inputs(args[1:2])
         if call.used:
-            journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
+            journal.append(TensorUse(journal.t, call.used))  # type: ignore[arg-type]
         if call.has_foreign_node:
             self._nodes.unmarked[call.tid] = [weakref.ref(each) for each in outputs], call.site
         self.operators += 1
         if self.logs_operators:
             event = Operator(
-                UNSTAMPED, name, tid=call.tid, host_ns=nanoseconds, self_host_ns=nanoseconds
+                journal.t, name, None, None, call.tid, None, ended - began, ended - began
             )
             if call.phase != "optimizer":  # whose operators only repeat the parameters' shapes
-                _describe(event, args, outputs)
-            journal.add(event)
-        journal.flush()
+                describe(event, args, outputs)
+            journal.append(event)
+        if storages.last_id != last_id or len(journal.events) > _MOST_UNWRITTEN:
+            journal.flush()
+
+    def after_alias(self, caller: FrameType | None) -> None:
+        """A view that cannot copy only matters for its node, whose backward pass may allocate."""
+        if self._nodes.is_new_at_home():
+            self._nodes.made_at_home(self.sites.at(caller))
 
     def after_allocation(self, call: Call, result: Tensor) -> None:
         self.storages.release_dead()
@@ -179,11 +195,12 @@ class Tracer:
     ) -> None:
         """A view reads nothing, and mostly leaves no event. `reshape` and `to` may copy, though."""
         storages = self.storages
+        self._journal.t = EPOCH_OFFSET + perf_counter_ns()
         storages.release_dead()
         outputs = (result,) if type(result) is Tensor else _tensors((result,))
         if all(map(storages.unchanged, outputs)):
             node = _current_node()
-            if type(node) is _ACCUMULATE_GRAD and self.sites.of_operator(caller, True) is ENGINE:
+            if type(node) is _ACCUMULATE_GRAD and self.sites.in_backward(caller) is ENGINE:
                 # It keeps a gradient by detaching it.
                 self.models.label_gradient(node.variable, result, self.unseen())  # type: ignore[attr-defined]
             elif node is None and self._nodes.is_new_at_home():
@@ -276,7 +293,7 @@ class Tracer:
         """Also opens the call's scope, and a step if one is due."""
         call, self._optimizer_call = Call(), None
         node = _current_node()
-        site = self.sites.of_operator(caller, node is not None)
+        site = self.sites.at(caller) if node is None else self.sites.in_backward(caller)
         call.tid = tid = thread_id()
         call.parameter = None
         nodes = self._nodes
@@ -312,9 +329,11 @@ class Tracer:
         # In training, what a cache holds is also saved for the backward pass.
         if role is not None and not (role is KV_CACHE and tracked):
             call.category, call.name = role
-        self._enter_phase(call.phase)
+        if call.phase != self._phase:
+            self._enter_phase(call.phase)
         call.site = site
-        self._journal.move_to(call.scope, tid)
+        if call.scope != self._journal.open_scopes.get(tid):
+            self._journal.move_to(call.scope, tid)
         return call
 
     def _count_round(self, site: Site) -> None:
@@ -367,8 +386,8 @@ class Tracer:
         module = site.module
         if module and torch.is_grad_enabled():
             call.category = "activation"
-            if site.is_lineless and (maker := self._nodes.of(node)):  # the checkpoint's own line
-                site = maker
+            if site.is_lineless and (maker := self._nodes.of(node)):
+                site = self.sites.recomputed(site, maker)
         elif type(node) is _ACCUMULATE_GRAD:
             parameter = node.variable  # type: ignore[attr-defined]
             call.parameter = parameter if site is ENGINE else None  # and not in a hook
@@ -403,8 +422,9 @@ class Tracer:
                 self.models.label_gradient(call.parameter, tensor, self._origin(call, name))
 
     def _origin(self, call: Call, op: str | None) -> Origin:
-        stack = self.sites.stack_of(call.site)
-        return Origin(call.tid, stack, op, call.category, False, call.name, (call.site, op))
+        site = call.site
+        stack = self.sites.stack_of(site) if site.stack is None else site.stack
+        return Origin(call.tid, stack, op, call.category, False, call.name, (site, op))
 
     def _module_path(self, module: Module, caller: ScopePath) -> ScopePath:
         return self.models.entered(module, caller, self.unseen())
@@ -433,29 +453,10 @@ def _is_inside_a_function() -> bool:
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if type(value) in _SCALARS:
+        if type(value) in NO_TENSORS:
             continue
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, _SEQUENCES):
             found += _tensors(value)
     return found
-
-
-def _describe(event: Operator, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-    shapes: list[tuple[int, ...]] = [()] * len(args)
-    dtypes: list[str | None] = [None] * len(args)
-    for position, value in enumerate(args):
-        if type(value) not in _SCALARS and isinstance(value, Tensor):
-            shapes[position], dtypes[position] = _shape(value), DTYPE_NAMES.get(value.dtype)
-    event.input_shapes, event.input_dtypes = tuple(shapes), tuple(dtypes)
-    event.output_shapes = tuple(map(_shape, outputs))
-
-
-def _shape(tensor: Tensor) -> tuple[int, ...]:
-    """Nested tensors have none, and those of subclasses may be symbolic."""
-    if tensor.is_nested:
-        return ()
-    if type(tensor) in PLAIN_TYPES:
-        return tensor.shape
-    return tuple(extent if isinstance(extent, int) else 0 for extent in tensor.size())

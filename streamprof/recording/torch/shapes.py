@@ -1,0 +1,36 @@
+"""The shapes and dtypes of an operator's call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch._C import TensorBase
+
+from streamprof.events import Operator
+from streamprof.recording.torch.storages import DTYPE_NAMES, PLAIN_TYPES
+
+
+def describe(event: Operator, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    """Lists serve for the event's tuples, since it is only written."""
+    shapes: Any = []
+    dtypes: Any = []
+    for value in args:
+        if issubclass(type(value), TensorBase):
+            shapes.append(_shape(value))
+            dtypes.append(DTYPE_NAMES.get(value.dtype))
+        else:
+            shapes.append(())
+            dtypes.append(None)
+    event.input_shapes, event.input_dtypes = shapes, dtypes
+    event.output_shapes = tuple(map(_shape, outputs))
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    """Nested tensors have none, and those of subclasses may be symbolic."""
+    if tensor.is_nested:
+        return ()
+    if type(tensor) in PLAIN_TYPES:
+        return tensor.shape
+    return tuple(extent if isinstance(extent, int) else 0 for extent in tensor.size())
