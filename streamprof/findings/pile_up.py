@@ -33,14 +33,10 @@ LEAST_WITH_KEEPER = 0.25  # of one whose keeper is known
 LEAST_SHOWN = 0.1
 
 _LEAKS = ("cycle",)  # what only the garbage collector frees is no pile that the program wants
+_FAULTS = ("graph", "view", "hook", "exception", "cache", "trainer")  # with advice of their own
 _REDUCE = (
     "Reduce each batch as it comes and keep only the result, such as a count or an argmax; or move "
     "what you keep off the device with .cpu()."
-)
-_IN_TRAINER = (
-    "Give Trainer a preprocess_logits_for_metrics that returns only what the metric needs, such as "
-    "logits.argmax(-1), or set batch_eval_metrics=True. On a GPU, eval_accumulation_steps=1 moves "
-    "the pile to the host."
 )
 
 
@@ -169,11 +165,6 @@ class PileUpHandler(Handler):
         finding.bytes += _joined_copy(device, piles)
         finding.peak_after = _peak_after(device, piles, finding)
         finding.figures |= {"peak": device.peak.bytes, "peak_after": finding.peak_after}
-        stack = max(leaks, key=lambda leak: leak.bytes).example.event.stack
-        if any(
-            frame.file.endswith("trainer_pt_utils.py") for frame in self._live.stacks.frames(stack)
-        ):
-            finding.cause = "trainer"
         return finding
 
 
@@ -232,12 +223,9 @@ def _words(finding: Finding, snapshot: Snapshot) -> Words:
         f"Without the pile, the peak would fall from {format_size(peak)} to about "
         f"{format_size(after)}.",
     ]
-    advice = {"trainer": _IN_TRAINER}.get(finding.cause or "", _REDUCE)
-    if finding.cause in ("graph", "view", "hook", "exception", "cache"):
-        advice = advice_for(finding)
     return Words(
         f"{format_size(finding.bytes)} ({finding.bytes / peak:.0%}) of the peak on "
         f"{finding.device} piles up, {source(finding)}",
         evidence,
-        advice,
+        advice_for(finding) if finding.cause in _FAULTS else _REDUCE,
     )

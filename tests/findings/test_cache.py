@@ -115,7 +115,8 @@ def test_a_sampled_log_keeps_a_budget_only_by_its_counters(tmp_path):
         ("check", log, "--baseline", log),
         ("simulate", log),
     ):
-        assert "only some steps" in cli(*arguments).error
+        outcome = cli(*arguments)
+        assert (outcome.status, "only some steps" in outcome.err.splitlines()[-1]) == (1, True)
 
 
 @pytest.mark.parametrize(("limit", "status"), [("1GiB", 1), ("100", 3)])

@@ -74,14 +74,20 @@ def test_the_planted_leak_in_a_real_trace_has_its_exact_rate_and_site():
 @pytest.mark.parametrize(
     "name",
     [
+        "pytorch/snap_legacy_history.pickle",
+        "pytorch/snap_ring_of_one.pickle",
         "pytorch/snap_tiny.pickle",
+        "pytorch/snap_train_step.pickle",
         "pytorch/snap_windows.pickle",
         "pytorch/snap_wrapped_derived.pickle",
         "pytorch/trace_cpu_transformer_stack.json.gz",
         "pytorch/trace_gpu_2021_resnet50.json.gz",
+        "pytorch/trace_gpu_2022_two_threads.json.gz",
         "pytorch/trace_gpu_2024_forward.json.gz",
         "megengine/convnet_dtr.chrome_timeline.json",
         "mxnet/convnet-1.9.1.profile.json",
+        "xla/tf_cpu_bfc.xplane.pb",
+        "xla/tpu_capture.xplane.pb",
         "xla/tpu_mlp.hlo.pb",
     ],
 )

@@ -17,6 +17,7 @@ from streamprof.snapshot.findings import Finding, Growth, Site
 MOST_FINDINGS = 5  # on one device
 FEWEST_REGROWTHS = 8
 _CHIEF_SHARE = 1 / 3
+_GATHERS_LOGITS = "trainer_pt_utils.py"  # in an evaluation by the Trainer of transformers
 
 
 class Leak(NamedTuple):
@@ -79,6 +80,11 @@ def finding_of(kind: str, leaks: Sequence[Leak], t: int, stacks: StackTable) -> 
     # Of a graph's tensors, the one made last holds the others.
     example = max((leak.example for leak in leaks), key=lambda tensor: tensor.serial)
     cause = "replaced" if growth.pattern == "replaced" else None
+    if any(
+        frame.file.endswith(_GATHERS_LOGITS)
+        for frame in stacks.frames(leaks[0].example.event.stack)
+    ):
+        cause = "trainer"
     rounding = round(sum(leak.bytes * (1 - leak.asked) for leak in leaks))
     return Finding(
         kind,

@@ -17,6 +17,9 @@ _ADVICE = {
     "output that you store or add up, as in total += loss.item().",
     "replaced": "A tensor here is replaced by a larger one again and again, as by torch.cat: cap "
     "its length, or move it off the device.",
+    "trainer": "Give Trainer a preprocess_logits_for_metrics that returns only what the metric "
+    "needs, such as logits.argmax(-1), or set batch_eval_metrics=True. On a GPU, "
+    "eval_accumulation_steps=1 moves the pile to the host.",
     "container": "Store less in {keeper}: a number from .item(), or .detach().cpu() if you need "
     "the values. Or bound it, as with deque(maxlen=...), or clear it.",
     "graph": "Cut the autograd graph off what goes into {keeper}: store or add loss.item(), or "
