@@ -99,11 +99,18 @@ def answer(question: Question, script_output: int, status: Callable[[str], None]
 def _largest(
     question: Question, setup: Setup, run: Runner, status: Callable[[str], None]
 ) -> Largest:
+    trains = False
+
     def rerun(values: list[int]) -> list[Outcome]:
+        nonlocal trains
         status(f"Trying {question.largest} {', '.join(map(str, values))}")
         outcomes = run([Trial(question.arguments_with(value)) for value in values])
         for outcome in outcomes:
             _check_gpu_was_used(outcome)
+            if outcome.steps:
+                trains = True
+            elif trains and outcome.error is None:  # as when the batch outgrows the data
+                outcome.error, outcome.ran_out = "the script takes no step", False
         return outcomes
 
     assert question.largest is not None

@@ -141,7 +141,8 @@ class Progress:
             if self.steps >= self._limit:
                 self._stop()
             return
-        steady = growth <= SLACK * gpu.peak and self._step_level[1] == before[1]
+        # Past the capacity, the cache is emptied so often that the reserved bytes never settle.
+        steady = growth <= SLACK * gpu.peak and (gpu.ran_out or self._step_level[1] == before[1])
         if (
             steady
             and not self._batches_vary

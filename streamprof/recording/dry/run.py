@@ -48,7 +48,7 @@ class DryRun:
             gpu.card = setup.card
             gpu.room = gpu.room if setup.room is None else setup.room
             placement.install()
-            streams.install()
+            streams.install(setup.ranks)
             interface.install(setup.ranks)
             ranks.install(setup.ranks)
             autocast.install(self._library)

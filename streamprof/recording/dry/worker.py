@@ -8,9 +8,11 @@ from __future__ import annotations
 import gc
 import importlib
 import os
+import select
 import signal
 import sys
 import tempfile
+import threading
 import warnings
 from contextlib import suppress
 from typing import IO
@@ -32,7 +34,8 @@ class _Report(msgspec.Struct):
 
 
 class Worker:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, requests: IO[bytes]) -> None:
+        self._requests = requests
         self._dry_run = DryRun(setup)
         self._last: _Report | None = None
 
@@ -46,10 +49,16 @@ class Worker:
         self._last = reports[0]
         return [report.outcome for report in reports]
 
+    def _end_with_the_command(self) -> None:
+        """No request comes during a run, so the pipe can only have been closed."""
+        select.select([self._requests], [], [])
+        os.killpg(0, signal.SIGKILL)
+
     def _start(self, trial: Trial) -> tuple[int, IO[bytes]]:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         if pid := os.fork():
             return pid, file
+        threading.Thread(target=self._end_with_the_command, name="streamprof", daemon=True).start()
         if not trial.shown:
             for descriptor in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
@@ -93,7 +102,7 @@ def _finish(pid: int, file: IO[bytes]) -> _Report:
 def main() -> None:
     requests, answers = open(os.dup(0), "rb"), open(int(sys.argv[2]), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    worker = Worker(msgspec.json.decode(sys.argv[1], type=Setup))
+    worker = Worker(msgspec.json.decode(sys.argv[1], type=Setup), requests)
     for line in requests:
         outcomes = worker.run(msgspec.json.decode(line, type=list[Trial]))
         answers.write(msgspec.json.encode(outcomes) + b"\n")

@@ -83,7 +83,10 @@ def llama_checkpointed():
 
 def generate():
     model = llama(eos_token_id=None)
-    model.generate(torch.randint(600, (16, 32)), max_new_tokens=6, pad_token_id=0)
+    prompts = torch.randint(600, (16, 32))
+    model.generate(
+        prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=6, pad_token_id=0
+    )
 
 
 def gpt2():
@@ -115,6 +118,7 @@ CONFIGURATIONS = {
 if sys.argv[1] == "--record":
     import streamprof
 
+    gc.freeze()  # or each recording would search the libraries for older tensors
     for name, configuration in CONFIGURATIONS.items():
         gc.collect()
         with streamprof.record(f"{sys.argv[2]}/{name}.jsonl"):

@@ -30,6 +30,8 @@ def install(ranks: int) -> None:
     def first_rank_only(_: Original, fn: Original, args: Any = (), *__: Any, **___: Any) -> None:
         fn(0, *args)
 
+    # It keeps what batch norm keeps, with kernels that exist only on CUDA.
+    replace(torch.nn.SyncBatchNorm, forward=torch.nn.BatchNorm1d.forward)
     if not distributed.is_available():
         return
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the back end)

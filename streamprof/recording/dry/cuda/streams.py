@@ -103,7 +103,7 @@ def _refuse_graphs(*_: Any, **__: Any) -> None:
     remarks.refuse("a CUDA graph", "its memory pool is not modelled; run the script without it")
 
 
-def install() -> None:
+def install(device_count: int) -> None:
     for module in (torch.cuda, torch.cuda.streams):
         replace(module, Stream=Stream, Event=Event)
     replace(torch, Generator=Generator, Stream=Stream, Event=Event)
@@ -115,7 +115,7 @@ def install() -> None:
         StreamContext=_using,
         default_stream=returning(Stream(stream_id=0)),
         is_current_stream_capturing=returning(False),
-        default_generators=(Generator(CUDA),),
+        default_generators=(Generator(CUDA),) * device_count,
         graph=_refuse_graphs,
         make_graphed_callables=_refuse_graphs,
     )

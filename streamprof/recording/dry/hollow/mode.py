@@ -42,7 +42,7 @@ _TINY = 2**10  # elements, of an operator that just runs
 class HollowMode(TorchDispatchMode):
     """`rule` adds what CUDA does beyond an operator's results."""
 
-    supports_higher_order_operators = True  # to refuse them by name
+    supports_higher_order_operators = True
 
     def __init__(self, rule: Rule | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -72,7 +72,7 @@ class HollowMode(TorchDispatchMode):
         operator = self._operators.get(id(func))
         if operator is None:
             if not isinstance(func, torch._ops.OpOverload):
-                remarks.refuse(func.name(), "it runs only when compiled")
+                return self._run_higher_order(func.name(), args, kwargs or {})
             operator = self._operators[id(func)] = Operator(func)
         kwargs = kwargs or {}
         if types and _has_a_subclass(types):
@@ -128,6 +128,13 @@ class HollowMode(TorchDispatchMode):
         needs_values = "the size of its result depends on values that a dry run does not have"
         why = needs_values if operator.has_dynamic_shape else "it has no meta kernel"
         return remarks.refuse(f"{operator.namespace}::{operator.name}", why)
+
+    def _run_higher_order(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name != "run_dtensor_rng_op":
+            remarks.refuse(name, "it runs only when compiled")
+        _, _, operator, *rest = args  # after the offsets of this shard's random numbers
+        with self._entered():
+            return operator(*rest, **kwargs)
 
     def _run_collective(self, call: Call) -> Any:
         result = self._run_its_kernel(call)

@@ -92,7 +92,10 @@ class _Arena:
         try:
             self._pages = mmap.mmap(-1, ADDRESS_SPACE, flags)
         except OSError:  # strict overcommit counts all that could be written
-            self._pages = mmap.mmap(-1, ADDRESS_SPACE, flags, mmap.PROT_READ)
+            try:
+                self._pages = mmap.mmap(-1, ADDRESS_SPACE, flags, mmap.PROT_READ)
+            except OSError:
+                remarks.refuse("a tensor", "a dry run needs 16 TiB of addresses; lift ulimit -v")
         self._start: int = numpy.frombuffer(self._pages, numpy.uint8, 1).ctypes.data
         self._used = 0
 

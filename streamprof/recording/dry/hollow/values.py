@@ -24,6 +24,7 @@ from streamprof.recording.dry.hollow.storage import (
 )
 
 MAX_INTEGER_BYTES = 2**27
+MAX_MASK_BYTES = 2**24  # with more than two dimensions; each layer may keep one
 MAX_FLOATS = 2**18
 MAX_DATA_FLOATS = 2**22  # on the host, made from other data
 MAX_WEIGHTS = 2**12  # filled at random in place, or under autograd
@@ -52,7 +53,7 @@ def is_worth_computing(call: Call, results: list[Layout]) -> bool:
     return all(
         math.prod(layout.shape) <= limit
         if layout.dtype.is_floating_point or layout.dtype.is_complex
-        else layout.nbytes <= MAX_INTEGER_BYTES
+        else layout.nbytes <= (MAX_INTEGER_BYTES if len(layout.shape) <= 2 else MAX_MASK_BYTES)
         for layout in results
     )
 
