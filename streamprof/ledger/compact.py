@@ -14,7 +14,7 @@ from msgspec.structs import astuple, replace
 from streamprof.events import TensorDeclare, TensorProduce
 from streamprof.ledger.tensor import ScopeAccount, Tensor, Use
 
-FROM_LIVE = 2**16
+FROM_LIVE = 2**15
 MAX_TEMPLATES = 4096
 
 _NUMBERS = struct.Struct("qqQ")  # time, size, and the address or else 1 + the offset
@@ -111,13 +111,15 @@ class Compactor:
     def __init__(self) -> None:
         self._templates: dict[object, Tensor | None] = {}  # None for what was seen only once
         self._born = self._live = 0
+        self._most = FROM_LIVE  # a step that comes again makes ordinary tensors
         self.new_tensor: Callable[..., Tensor] = Tensor
 
     def choose(self, born: int, live: int) -> None:
-        """Goes by whether most of the tensors since the last call have stayed."""
+        """Goes by whether most of the tensors since the last call have stayed, at a new height."""
         is_growing = 2 * (live - self._live) > born - self._born
-        self.new_tensor = self._compact if is_growing and live > FROM_LIVE else Tensor
+        self.new_tensor = self._compact if is_growing and live > self._most else Tensor
         self._born, self._live = born, live
+        self._most = max(self._most, live)
 
     def _compact(
         self,

@@ -135,7 +135,7 @@ class LiveState(Handler):
                 if tensor_id in tensors:
                     self._release_older(tensor_id, now)
                 declaration = waiting.pop(tensor_id, None)
-                if declaration is None and (retiring or retired):
+                if declaration is None and (retiring or tensor_id in retired):
                     declaration = self.names.recall(tensor_id)
                 node, name = innermost.get(event.tid, no_scope), event.device
                 if kind is TensorProduce:
@@ -245,23 +245,19 @@ class LiveState(Handler):
                     waiting[tensor_id] = event
 
             elif kind is UnreadOperator:
-                if event.t < now:
-                    self._advance(event, now)
-                now = event.t
+                now = event.t if event.t >= now else self._advance(event, now)[0]
                 if event.detail:
                     clock.events -= 1
 
             elif kind is TensorUse:
-                if event.t < now:
-                    self._advance(event, now)
-                now = event.t
-                saw_use = saw_use or self._begin_uses()
+                now = event.t if event.t >= now else self._advance(event, now)[0]
+                if not saw_use:
+                    saw_use = self._begin_uses()
                 use = (self.serial, now, self.step)
                 for tensor_id in event.ids:
                     if (used := tensors.get(tensor_id)) is not None:
-                        if used.owner is not None:
-                            used = used.owner
-                        if used.last_use is None:
+                        # A view never has a use of its own.
+                        if used.last_use is None and (used := used.owner or used).last_use is None:
                             used.first_use_step = self.step
                         used.last_use = use
 

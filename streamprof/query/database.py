@@ -93,7 +93,14 @@ class Database:
             kinds = [statement.type for statement in cursor.extract_statements(query)]
             if not kinds or kinds[-1] not in _READING or not set(kinds) <= _HARMLESS:
                 raise StreamprofError("the query must be a SELECT, such as: SELECT * FROM tensors")
-            yield cursor
+            try:
+                yield cursor
+            except RuntimeError as error:
+                if str(error) != "Query interrupted":  # DuckDB's word for a signal
+                    raise
+                raise KeyboardInterrupt from error
+            finally:
+                cursor.interrupt()  # or closing would wait for the query's threads
 
     def arrow(self, query: str) -> pa.Table:
         with self._cursor(query) as cursor:

@@ -28,8 +28,8 @@ def test_compact_tensors_give_the_same_snapshot(records):
 
 
 def test_a_growing_live_set_turns_compact_and_keeps_each_tensors_facts():
-    collector = Collector()
     with patch("streamprof.ledger.compact.FROM_LIVE", 100):
+        collector = Collector()
         for n in range(1500):
             collector.feed([TensorDeclare(n, n, f"é{n}"), TensorProduce(n, n, 8 + n, shape=(2,))])
     last = collector.live.tensors[1499]

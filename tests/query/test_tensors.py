@@ -1,5 +1,7 @@
 import csv
 import io
+import re
+import shlex
 import subprocess
 import sys
 
@@ -249,3 +251,14 @@ def test_a_job_is_one_table_with_a_rank_column(tmp_path, jobs):
         )
     again = cli("replay", table, "--module", 2, "--top", 1, "--json").json
     assert again["devices"]["cuda:0"]["peak"]["bytes"] == 3 * MIB
+
+
+def test_the_manuals_questions_have_answers(tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "tensors.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exported(ROOT / "examples" / "transformer.pt.trace.json.gz", "run.parquet")
+    commands = re.findall(r"\| `streamprof (.*)` \|", page)
+    assert len(commands) == 5
+    for command in commands:
+        outcome = cli(*shlex.split(command))
+        assert (outcome.status, len(outcome.out.splitlines()) > 2) == (0, True), command
