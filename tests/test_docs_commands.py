@@ -31,6 +31,9 @@ LEFT_OUT = re.compile(r" --scheduler \S+")  # a cluster has tests of its own
 def commands_of(page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
     lines += re.findall(r"^\$ (.*)", text_of(page), re.MULTILINE)
+    lines += re.findall(
+        r"^\| \[.*?\?\]\(.*?\| `(.*?)`", text_of(page), re.MULTILINE
+    )  # the questions
     found = (re.search(r"(?:^|[ /])streamprof (\w.*)", line) for line in lines)
     return [shlex.split(LEFT_OUT.sub("", each[1]), comments=True) for each in found if each]
 
@@ -44,6 +47,8 @@ def long_log(path):
 def make(path, command):
     if path.suffix == ".py":
         path.write_text(SCRIPT)
+    elif path.name == "crash.log":
+        shutil.copy(ROOT / "examples" / "crash.log", path)
     elif path.suffix == ".pickle":
         shutil.copy(SNAPSHOT, path)
     elif path.name.startswith("trace.json"):
