@@ -21,6 +21,7 @@ from streamprof.snapshot.findings import Finding
 
 CHANGES = 60_000  # births and frees in one window
 _LEAST_CHANGES = 512
+_HUGE_LIVE_SET = 300_000
 _FULL_DEVICES = 3  # more devices than this share their room
 
 
@@ -113,7 +114,10 @@ class DetailHandler(Handler):
     def _detail(self, lane: Lane, findings: Sequence[Finding]) -> Detail:
         end = (self._live.clock.now, free_order(self._live.serial, self._frees) + 1)
         windows = lane.windows(self._limit(), end)
-        tensors = folded(self._lives(lane, windows), windows, self._limit() // 4, findings)
+        # Of a huge live set a few thousand show as much as more would, and memory is short.
+        is_huge = len(self._live.tensors) > _HUGE_LIVE_SET
+        room = self._limit() // (32 if is_huge else 4)
+        tensors = folded(self._lives(lane, windows), windows, room, findings)
         cited = {life.stack for life in tensors if life.stack is not None}
         stacks = {stack: self._live.stacks.frames(stack) for stack in cited}
         return Detail(windows, tensors, lane.peak(), lane.steps(), lane.phases(end[0]), stacks)
