@@ -9,26 +9,9 @@ import os
 import subprocess
 import sys
 
-from harness import SHARED, STREAMPROF, Benchmark
+from harness import INPUTS, STREAMPROF, Benchmark
 
 FIXED_SECONDS = 2
-
-LLAMA = """
-import sys, torch
-from transformers import LlamaConfig, LlamaForCausalLM
-torch.manual_seed(0)
-config = LlamaConfig(
-    vocab_size=1000, hidden_size=64, intermediate_size=128, num_hidden_layers=30,
-    num_attention_heads=4,
-)
-model = LlamaForCausalLM(config)
-optimizer = torch.optim.AdamW(model.parameters())
-for step in range(int(sys.argv[1])):
-    tokens = torch.randint(1000, (2, 32))
-    model(tokens, labels=tokens).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-"""
 
 
 def side_by_side(*commands):
@@ -51,12 +34,12 @@ def side_by_side(*commands):
     return seconds
 
 
-def measure(benchmark, name, script, steps):
+def measure(benchmark, script, steps):
     log = benchmark.work / f"light-{script.stem}.jsonl"
     record = [*STREAMPROF, "run", "--force", "-o", log]
     program = [script, str(steps)]
     plain, light = side_by_side([sys.executable, *program], [*record, "--light", *program])
-    print(f"{name}: {steps:,} steps in {plain:.1f} s, and {light:.1f} s with --light")
+    print(f"{script.name}: {steps:,} steps in {plain:.1f} s, and {light:.1f} s with --light")
     share = 100 * (light - plain - FIXED_SECONDS) / plain
     benchmark.at_most(f"--light, beyond a fixed {FIXED_SECONDS} s", share, 2, "%")
     benchmark.at_most("its log for each step", log.stat().st_size / steps / 1024, 4, " KiB")
@@ -77,10 +60,8 @@ def measure(benchmark, name, script, steps):
 
 def main():
     benchmark = Benchmark(__doc__)
-    llama = benchmark.work / "llama.py"
-    llama.write_text(LLAMA)
-    measure(benchmark, "dense_training.py", SHARED / "tools" / "dense_training.py", 12_000)
-    measure(benchmark, "a Llama of 30 narrow layers", llama, 2400)
+    measure(benchmark, INPUTS / "dense_training.py", 12_000)
+    measure(benchmark, INPUTS / "llama_training.py", 2400)
     benchmark.finish()
 
 
