@@ -60,8 +60,8 @@ def measure(benchmark, script, steps):
 
 def main():
     benchmark = Benchmark(__doc__)
-    measure(benchmark, INPUTS / "dense_training.py", 12_000)
-    measure(benchmark, INPUTS / "llama_training.py", 2400)
+    measure(benchmark, INPUTS / "small_operators.py", 12_000)
+    measure(benchmark, INPUTS / "llama_training.py", 1000)
     benchmark.finish()
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from streamprof.recording import record
 from tests.recording.recorded import Log, nn, records_of, torch
-from tests.support import ROOT, cli_process
+from tests.support import ROOT, cli_process, wait_for
 
 PROGRAMS = ROOT / "tests" / "data" / "cases" / "programs"
 
@@ -70,6 +70,23 @@ def test_threads_that_are_older_than_the_recording_join_with_their_next_work(pat
         assert pool.submit(torch._C._len_torch_dispatch_stack).result() == 0
     shapes = {tuple(tensor["shape"]): tensor.get("tid") for tensor in Log(path).born}
     assert len({None, shapes[77,], shapes[3, 5]}) == 3
+
+
+def test_a_thread_in_a_loop_of_its_own_gets_rid_of_the_mode(path):
+    go_on, modes = threading.Event(), []
+
+    def work():
+        for _ in range(2):
+            torch.ones(2).sum()
+            modes.append(torch._C._len_torch_dispatch_stack())
+            go_on.wait()
+
+    with record(path):
+        (thread := threading.Thread(target=work)).start()
+        wait_for(lambda: modes)
+    go_on.set()
+    thread.join()
+    assert modes == [1, 0]
 
 
 def test_the_nodes_of_a_worker_keep_their_module_in_the_main_threads_backward_pass(path):

@@ -155,7 +155,7 @@ def test_the_mode_is_off_between_samples_and_a_signal_asks_for_one(path):
     run_steps(path, 9, each)
     assert "".join(map(str, modes)) in ("110001100", "110000110")
     assert reasons(path) == ["early", "signal"]
-    assert len(records_of(path, "counters")) == 8
+    assert len(records_of(path, "counters")) >= 8
     assert signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL
 
 

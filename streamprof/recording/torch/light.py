@@ -17,7 +17,7 @@ from streamprof.recording.torch.census import name_by_variables, tensor_bytes
 from streamprof.recording.torch.devices import ProcessMemory, listen_for_failures, out_of_memory
 from streamprof.recording.torch.keepers.piles import Bar, piles_by_size
 from streamprof.recording.torch.keepers.scales import Scales
-from streamprof.recording.torch.nudges import Nudges
+from streamprof.recording.torch.nudges import USERS_SIGNAL, Nudges, handling
 from streamprof.recording.torch.recorder import Recorder
 from streamprof.recording.torch.tracer import Tracer, raising_frame
 from streamprof.recording.torch.uncompiled import never_compiled
@@ -55,7 +55,7 @@ class LightRecorder(Recorder):
         super().__init__(journal, window, on_open)
         self._schedule = Schedule()
         self._budget = self._schedule.budget
-        self._nudges = Nudges(self._look, self._asked, self._mode.follow)
+        self._nudges = Nudges(self._look)
         self._sample: _Running | None = None
         self._scales: Scales | None = None
         self._survivors_at: int | None = None  # the tick at which to look at the last sample's
@@ -73,7 +73,8 @@ class LightRecorder(Recorder):
 
     def start(self) -> None:
         super().start()
-        self._undo.enter_context(self._nudges)
+        self._undo.enter_context(self._nudges.listening())
+        self._undo.enter_context(handling(USERS_SIGNAL, self._asked))
 
     # On the program's threads
 
@@ -85,7 +86,7 @@ class LightRecorder(Recorder):
             self._number = self.steps.number
             self._step_ended()
         if self._mode.tracer or self._mode.is_on:
-            self._mode.follow()
+            self._switch()
 
     def _step_ended(self) -> None:
         began = perf_counter()
@@ -115,14 +116,15 @@ class LightRecorder(Recorder):
     @never_compiled
     def _takes_up_work(self) -> None:
         if self._is_stalled():
-            self._nudges.on_any_thread()
+            self._nudges.serve()
         super()._takes_up_work()
 
     def _look(self) -> None:
         if self._is_stalled():
             self._observe(self._act)
+            self._switch()
 
-    def _asked(self) -> None:
+    def _asked(self, *_: object) -> None:
         self._schedule.asked = "signal"
 
     def _failed(self, error: BaseException | None) -> None:
@@ -275,6 +277,4 @@ class LightRecorder(Recorder):
             self._last_tick = perf_counter()
             self._budget.ticks += 1
             if self._tick(tracer):
-                self._nudges.request_look()
-        if self._mode.is_on_anywhere and not self._mode.tracer:
-            self._nudges.request_switch()
+                self._nudges.request()

@@ -15,6 +15,7 @@ from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from streamprof.recording.log.journal import Journal
+from streamprof.recording.torch.quiet import when_quiet
 from streamprof.recording.torch.same_bits import SENSITIVE_BACKWARD, BackwardShield
 from streamprof.recording.torch.same_peak import InPlace, in_place_twin
 from streamprof.recording.torch.tracer import Attempt, Tracer
@@ -75,19 +76,21 @@ class _ThreadState(threading.local):
 
 
 class RecordingMode(TorchDispatchMode):
-    """Passes operators straight through while `tracer` is None."""
+    """Passes operators straight through while `tracer` is None, until it can `leave`."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, journal: Journal, give_up: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, journal: Journal, give_up: Callable[[Exception], None], leave: Callable[[], None]
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer: Tracer | None = None
         self._journal = journal
         self._lock = journal.lock
         self._give_up = give_up
+        self._leave = leave
         self._shield = BackwardShield()
         self._thread = _ThreadState()
-        self._threads_on: set[int] = set()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -111,16 +114,11 @@ class RecordingMode(TorchDispatchMode):
         """On this thread."""
         return self._thread.is_on
 
-    @property
-    def is_on_anywhere(self) -> bool:
-        return bool(self._threads_on)
-
     def _switch_on(self) -> None:
         """Goes to the bottom of the stack of modes, as the program may be inside one of its own."""
         modes = _get_current_dispatch_mode_stack()
         if not self._thread.is_on:
             self._thread.is_on = True
-            self._threads_on.add(threading.get_ident())
             self._replace_modes([self, *modes])
         elif self in modes and not _mode_keys_are_set():  # it has left an `inference_mode`
             _set_mode_keys(True)
@@ -133,7 +131,6 @@ class RecordingMode(TorchDispatchMode):
         if self not in modes or _current_node() is not None:
             return False
         self._thread.is_on = False
-        self._threads_on.discard(threading.get_ident())
         self._replace_modes([mode for mode in modes if mode is not self])
         return True
 
@@ -197,6 +194,8 @@ class RecordingMode(TorchDispatchMode):
                     run = kind.in_place.run
                 if tracer is None:
                     result = run(*args, **kwargs)
+                    if self._thread.is_on:  # in here, the mode cannot leave its stack
+                        when_quiet(self._leave)
                 elif kind.is_alias:
                     result = run(*args, **kwargs)
                     if _is_grad_enabled():

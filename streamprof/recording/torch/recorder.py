@@ -44,7 +44,7 @@ class Recorder:
         self._on_open = on_open
         self._plain = plain
         self._tracer: Tracer | None = None  # the mode has it too while it follows operators
-        self._mode = RecordingMode(journal, self._give_up)
+        self._mode = RecordingMode(journal, self._give_up, self._switch)
         self._scopes: dict[int, UserScope] = {}
         self._thread = thread_id()
         self._finished = threading.Event()
@@ -194,6 +194,7 @@ class Recorder:
         threading.Thread(target=self._run_beside, name=THREAD_NAME, daemon=True).start()
 
     def _follow_operators(self, tracer: Tracer) -> None:
+        self._unpatch(tracer)
         tracer.catch_up()
         self._mode.tracer = tracer
         self._undo_following.enter_context(patches.resizes(self._resized))
@@ -201,9 +202,19 @@ class Recorder:
         if not self._plain:
             self._undo_following.enter_context(patches.compiled_buffers(self._mode.allocate))
 
+    @never_compiled
+    def _switch(self) -> None:
+        """On a thread of the program's, which is then sure not to be running what we take away."""
+        self._mode.follow()
+        if self._mode.tracer is None:
+            self._observe(self._unpatch)
+
+    def _unpatch(self, _: Tracer) -> None:
+        if self._mode.tracer is None:
+            self._undo_following.close()
+
     def _stop_following(self) -> None:
         self._mode.tracer = None
-        self._undo_following.close()
         self._journal.close_scopes()
 
     def _finish(self) -> None:

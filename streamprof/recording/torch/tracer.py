@@ -107,7 +107,7 @@ class Tracer:
         self.sites = Sites(journal, self._module_path, self._label_inputs)
         self.keepers = KeeperWatch(journal, self.storages, bar)
         self.operators = self.passes = 0
-        self.logs_operators = True
+        self.logs_operators = True  # and the uses of tensors
         self._pass = self.sites.current_pass
         self._phase = ""
         self._before_optimizer = 0  # the last id
@@ -126,6 +126,7 @@ class Tracer:
 
     def pause(self) -> None:
         self._nodes.unmarked.clear()
+        self.keepers.pause()
         self._enter_phase("")
 
     def before(self, caller: FrameType | None, args: Sequence[Any]) -> Call:
@@ -164,7 +165,7 @@ class Tracer:
             self._produce(outputs, call, name)
         if "loss" in name and call.phase != "backward":
             self._label_inputs(args[1:2])
-        if call.used:
+        if call.used and self.logs_operators:
             journal.append(TensorUse(journal.t, call.used))  # type: ignore[arg-type]
         if call.has_foreign_node:
             self._nodes.unmarked[call.tid] = [weakref.ref(each) for each in outputs], call.site
@@ -213,7 +214,7 @@ class Tracer:
                 self._read(tensor, call)
         last_input = storages.last_id
         self._produce(outputs, call, name)
-        if call.used and storages.last_id != last_input:
+        if call.used and self.logs_operators and storages.last_id != last_input:
             self._journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
         self._journal.flush()
 

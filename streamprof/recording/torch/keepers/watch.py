@@ -55,6 +55,9 @@ class KeeperWatch:
                 pile.prune()
             self.search([pile for pile in piles if pile.is_high()])
 
+    def pause(self) -> None:
+        self._high.clear()
+
     def resume(self) -> None:
         """After a pause in the recording."""
         self.end_round(ends_step=True)

@@ -1,0 +1,45 @@
+"""Waits for a moment at which a thread may switch its dispatch mode."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+import torch
+
+from streamprof.base.paths import OUR_FOLDER
+from streamprof.recording.torch.keepers.variables import callers
+from streamprof.recording.torch.uncompiled import never_compiled
+
+_HERE, _TORCH = os.path.dirname(__file__), os.path.dirname(torch.__file__)
+_DISPATCHERS = "_ops _dynamo _inductor _functorch _subclasses _higher_order_ops _library fx jit"
+# Under these, our books or PyTorch's dispatch state are in mid-change.
+_BUSY = (
+    *(os.path.join(_TORCH, name) for name in _DISPATCHERS.split()),
+    os.path.join(_TORCH, "autograd", "graph"),
+    os.path.join(OUR_FOLDER, "recording", "log"),
+    os.path.join(OUR_FOLDER, "recording", "session"),
+    *(os.path.join(_HERE, name) for name in ("mode", "recorder", "light", "nudges", "quiet")),
+)
+
+
+def is_quiet(innermost: FrameType | None) -> bool:
+    return not any(
+        code.co_filename.startswith(_BUSY) or code.co_name == "__torch_dispatch__"
+        for code in (frame.f_code for frame in callers(innermost))
+    )
+
+
+def when_quiet(action: Callable[[], None]) -> None:
+    """Does nothing under another profiler. `action` must not read the variables of frames."""
+
+    @never_compiled
+    def wait(frame: FrameType, event: str, _: object) -> None:
+        if event in ("return", "c_return") and is_quiet(frame):
+            sys.setprofile(None)
+            action()
+
+    if sys.getprofile() is None:
+        sys.setprofile(wait)
