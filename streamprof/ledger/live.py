@@ -30,10 +30,11 @@ from streamprof.events.base import INT64_MAX, NO_TIME, TimedEvent
 from streamprof.events.quick import MAX_NAME, PlainProduce, UnreadOperator
 from streamprof.ledger.compact import Compactor
 from streamprof.ledger.declarations import Declarations
-from streamprof.ledger.extent import ADDRESS_LIMIT, cut_texts, extent_of
+from streamprof.ledger.extent import cut_texts
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.resolution import Resolution
 from streamprof.ledger.scopes import ScopeNode, ScopeStacks, fold_counters
+from streamprof.ledger.sharing import Sharing
 from streamprof.ledger.stacks import StackTable
 from streamprof.ledger.tensor import Clock, DeviceState, ScopeAccount, Tensor
 from streamprof.snapshot import Device, Snapshot
@@ -85,7 +86,7 @@ class LiveState(Handler):
 
         self._slice_end = NO_TIME
         self._settled_serial = 0
-        self._orphans: dict[int, Tensor] = {}  # released, but kept by a view; by serial
+        self._sharing = Sharing(self.tensors, self.anomalies)
 
     def __del__(self) -> None:
         for device in self.devices.values():
@@ -158,9 +159,11 @@ class LiveState(Handler):
                     code,
                 )
                 if kind is TensorProduce:
-                    if not self._place(tensor):
+                    if event.preexisting:
+                        tensor.category_code = code = self._category_code(tensor.category)
+                    if not self._sharing.place(tensor):
                         continue
-                    size, code = tensor.size, tensor.category_code
+                    size = tensor.size
                 if code:
                     try:
                         device.by_category[code] += size
@@ -200,7 +203,7 @@ class LiveState(Handler):
                     retiring.append(freed.declaration)
                 if event.pending:
                     self._await_completion(freed)
-                if freed.holders and (freed := self._let_go(freed, now)) is None:
+                if freed.holders and (freed := self._sharing.let_go(freed, now)) is None:
                     continue
                 freed.freed_after = self.serial
                 size, address, account = freed.size, freed.address, freed.account
@@ -364,63 +367,6 @@ class LiveState(Handler):
             category = OTHER
         return self.categories.setdefault(category, len(self.categories))
 
-    def _place(self, tensor: Tensor) -> bool:
-        """Works out a tensor's extent and owner, and says whether it adds bytes."""
-        event = tensor.event
-        if event.preexisting:
-            tensor.category_code = self._category_code(tensor.category)
-        if (
-            event.size is not None
-            and event.addr is not None
-            and event.addr < ADDRESS_LIMIT
-            and event.strides is None
-            and event.base is None
-            and event.only is None
-        ):
-            return True
-        address, size = extent_of(event, self.anomalies)
-        tensor.address = None if event.only == "count" else address
-        tensor.size = size or 0
-        base = None if event.base is None else self.tensors.get(event.base)
-        if base is not None and base is not tensor:
-            owner = tensor.owner = base.owner or base
-            owner.holders = (owner.holders or 1) + 1
-            tensor.account = owner.account
-        elif event.only != "draw":
-            if event.base is not None:
-                self.anomalies.repaired(
-                    "unknown_base", "a view named no live base and was counted as its own memory"
-                )
-            elif size is None:
-                self.anomalies.repaired(
-                    "unknown_size",
-                    "a tensor had no size, nor a known dtype and a shape, and counts as 0 bytes",
-                    incomplete=True,
-                )
-            if tensor.address is None:
-                tensor.device.unplaced.append(tensor)
-            return True
-        tensor.holders, tensor.counted = 1, False
-        if tensor.address is not None:
-            tensor.device.views[tensor.serial] = tensor
-        return False
-
-    def _let_go(self, holder: Tensor, t: int) -> Tensor | None:
-        """Takes one holder off shared memory. Returns its owner if that frees it."""
-        if holder.device.views.pop(holder.serial, None):
-            holder.device.finished.append(holder)
-            holder.device.boxes += (holder.address or 0, holder.size, holder.event.t, t)
-        owner = holder.owner or holder
-        owner.holders -= 1
-        if not owner.counted:
-            return None
-        if owner.holders == 0:
-            self._orphans.pop(owner.serial, None)
-            return owner
-        if holder is owner:
-            self._orphans[owner.serial] = owner
-        return None
-
     def owners(self, after_serial: int = 0) -> Iterator[Tensor]:
         """The tensors that hold memory now and were born after that serial.
 
@@ -430,12 +376,12 @@ class LiveState(Handler):
             self.tensors.setdefault(*self.tensors.popitem())
         young = takewhile(lambda t: t.serial > after_serial, reversed(self.tensors.values()))
         yield from filter(attrgetter("counted"), young)
-        yield from (tensor for tensor in self._orphans.values() if tensor.serial > after_serial)
+        yield from (each for each in self._sharing.orphans.values() if each.serial > after_serial)
 
     def settle(self) -> None:
         """Hands the tensors that have survived since the last call to `survivor_listeners`."""
         survivors = list(self.owners(self._settled_serial))
-        if self._orphans:
+        if self._sharing.orphans:
             survivors.sort(key=attrgetter("serial"))
         else:
             survivors.reverse()

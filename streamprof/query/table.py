@@ -9,7 +9,6 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from streamprof.base.text import OTHER
-from streamprof.events import Frame
 from streamprof.pipeline.window import no_such_step
 from streamprof.query.database import Database, literal
 from streamprof.readers.table.layout import TableFile
@@ -50,12 +49,6 @@ class TensorTable:
     def sql(self, query: str) -> pa.Table:
         return self.database.arrow(query)
 
-    def frames(self, stack: int) -> tuple[Frame, ...]:
-        """Innermost first."""
-        own = f"stacks WHERE {self.own} AND stack = {stack:d}"
-        rows = self.database.rows(f"SELECT function, path, line FROM {own} ORDER BY depth")
-        return tuple(Frame(*row) for row in rows)
-
     def step(self, number: int) -> Span:
         """The first step with that number."""
         steps = f"(SELECT *, row_number() OVER () AS place FROM steps WHERE {self.own})"
@@ -88,16 +81,6 @@ class TensorTable:
             f"AND (freed_order > {first:d} OR freed_order IS NULL)"
         )
 
-    def lifetimes(
-        self, span: Span, device: str | None = None, limit: int | None = None
-    ) -> pa.Table:
-        """With a limit, those of the greatest area within the span."""
-        query = self.overlapping(span.first, span.last, device)
-        if limit is not None:
-            length = f"least(freed_t, {span.until:d})::DOUBLE - greatest(born_t, {span.since:d})"
-            query += f" ORDER BY size * ({length} + 1) DESC, born_order LIMIT {limit:d}"
-        return self.sql(query)
-
     def peak(self, device: str, span: Span | None = None) -> Moment:
         """The first moment with the most live bytes."""
         if span is None:
@@ -128,10 +111,6 @@ class TensorTable:
         query = f"SELECT coalesce(sum(size), 0), count(*) FROM ({tensors})"
         ((size, count),) = self.database.rows(query)
         return size, count
-
-    def live(self, moment: Moment, by: str | None = None, top: int | None = None) -> pa.Table:
-        tensors = self.overlapping(moment.order, moment.order, moment.device)
-        return self.sql(largest(tensors, by, top))
 
 
 def largest(tensors: str, by: str | None, top: int | None) -> str:

@@ -266,3 +266,10 @@ def test_deep_scopes_on_many_threads_are_refused_before_their_paths_fill_memory(
     scopes = ({"ev": "scope", "t": 0, "name": f"layer{n}", "tid": n // 9000} for n in range(27000))
     with pytest.raises(StreamprofError, match="paths of the open scopes"):
         read(log_bytes(scopes))
+
+
+@pytest.mark.parametrize("line", ["7.0", '"7"'])
+def test_a_frames_line_may_be_spelled_like_any_whole_number(read, line):
+    stack = f'{{"ev":"stack","id":1,"frames":[{{"name":"f","file":"a.py","line":{line}}}]}}\n'
+    snapshot = read(stack.encode() + b'{"ev":"produce","t":0,"id":1,"size":8,"stack":1}')
+    assert snapshot.devices["cpu"].peak.by_line == {"a.py:7 (f)": 8}

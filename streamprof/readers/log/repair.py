@@ -68,6 +68,8 @@ def _whole(value: Any) -> Any:
     """The integers in `1024.0`, `"1024"` and `"0x400"`."""
     if isinstance(value, list | tuple):
         return [_whole(member) for member in value]
+    if isinstance(value, dict) and "line" in value:  # a frame
+        return {**value, "line": _whole(value["line"])}
     if isinstance(value, str):
         value = value.strip()
         if _HEX.fullmatch(value):
