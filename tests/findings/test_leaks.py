@@ -6,6 +6,7 @@ import pytest
 
 from streamprof import Collector
 from streamprof.events import DeviceInfo, Frame, Keeper, Phase, Scope, ScopeFinish, Stack, Step
+from streamprof.findings.leaks.passes import PassLog
 from streamprof.findings.leaks.retention import Retention
 from tests.findings.story import GIB, KIB, MIB, Story, loop
 from tests.support import TRAINING_LOG, cli
@@ -449,6 +450,21 @@ def test_a_model_that_is_being_built_is_no_leak():
         story.new(MIB, stack=1)
         story.free(noise)
     assert story.findings() == []
+
+
+def test_the_log_of_passes_stays_small_and_still_knows_what_is_live():
+    collector, story = Collector(), Story()
+    passes = collector.need(PassLog)
+    for number in range(6000):
+        story.events.append(Phase("forward"))
+        saved = story.new(MIB)
+        story.events.append(Phase("backward"))
+        story.free(story.new(MIB), *[saved] * (number != 7))
+    collector.feed_batch(story.events)
+    (kept,) = collector.live.owners()
+    assert passes.at(kept.serial) == ("forward", 8, 7)
+    assert passes.now == ("backward", 6000, 6000)
+    assert len(passes._starts) <= 4100
 
 
 def test_a_stall_changes_no_inferred_rate():

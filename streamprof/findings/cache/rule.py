@@ -26,7 +26,9 @@ class UnusedCache(Rule):
     kinds = ("fragmentation", "pending_frees", "idle_stream")
 
     def report(self, snapshot: Snapshot) -> None:
-        devices = {name: each for name, each in snapshot.devices.items() if is_accelerator(name)}
+        devices = {
+            name: each for name, each in snapshot.devices.items() if snapshot.is_scarce(name)
+        }
         for name, device in devices.items():
             reserved, capacity = device.reserved, snapshot.capacity_of(name)
             # What was reserved before the recording may have served a higher peak.
@@ -36,7 +38,7 @@ class UnusedCache(Rule):
                 snapshot.findings += _findings(name, device, reserved)
         if any(device.reserved for device in devices.values()):
             snapshot.checks.append(Check("fragmentation", "Fragmentation"))
-        elif devices and not snapshot.is_plan:
+        elif any(map(is_accelerator, devices)) and not snapshot.is_plan:
             snapshot.checks.append(Check("fragmentation", "Fragmentation", "none", _NO_TOTALS))
         if any(device.reserved and device.reserved.pools for device in devices.values()):
             snapshot.checks.append(Check("pending_frees", "Pending frees"))

@@ -7,6 +7,8 @@ so a segment's address only breaks ties, and may be made up.
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable
 from functools import lru_cache
+from heapq import merge
+from operator import itemgetter
 from typing import Any
 
 from streamprof.predict.allocator.blocks import FREE, UNMAPPED, USED, Block, Pool, PoolKey, Segment
@@ -43,6 +45,7 @@ class CachingAllocator:
         self.stranded = 0  # the part of `cached` that cannot be given back
         self.retries = 0
         self._idle: dict[Block, None] = {}  # the free blocks with a part that can be given back
+        self._idle_at: dict[int, Block] = {}  # by address; made-up ones may collide
         self._oldest_first = False
         self._serial = 0
         self._rounded = lru_cache(maxsize=4096)(settings.rounded)
@@ -115,6 +118,7 @@ class CachingAllocator:
         self.stranded += block.stranded
         if block.stranded < size:
             self._idle[block] = None
+            self._idle_at[block.addr] = block
         insort(segment.pool.free, (size, segment.rank, block.addr, block))
 
     def _take(self, block: Block, position: int | None = None) -> Block:
@@ -126,6 +130,7 @@ class CachingAllocator:
         self.stranded -= block.stranded
         if block.stranded < block.size:
             del self._idle[block]
+            self._idle_at.pop(block.addr, None)
         return block
 
     def _best_fit(self, pool: Pool, size: int) -> Block | None:
@@ -207,17 +212,34 @@ class CachingAllocator:
         large_enough = [block for block in idle if block.size >= wanted]
         return self.release(large_enough[:1] or reversed(idle), wanted) >= wanted
 
-    def idle_blocks(self, private: Collection[str | None] = (None,)) -> list[Block]:
+    def _idle_blocks(self, private: Collection[str | None]) -> list[Block]:
         """The cached blocks of those pools that can be given back, in whole or in part."""
         return sorted(
             (b for b in self._idle if b.segment.pool.private in private), key=_order_in_pool
         )
 
+    def release_some(
+        self, private: Collection[str | None], addresses: Iterable[int], size: int
+    ) -> None:
+        """Gives back that much from those pools: the blocks at those addresses, then large ones."""
+        named = filter(None, map(self._idle_at.get, addresses))
+        size -= self.release([b for b in named if b.segment.pool.private in private], size)
+        if size <= 0 or not self._idle:
+            return
+        lists = (reversed(pool.free) for pool in self.pools.values() if pool.private in private)
+        largest, missing = [], size
+        for *_, block in merge(*lists, key=itemgetter(0), reverse=True):
+            if block in self._idle:
+                largest.append(block)
+                if (missing := missing - block.size + block.stranded) <= 0:
+                    break
+        self.release(largest, size)
+
     def empty_cache(self, private: Collection[str | None] = (None,)) -> None:
         """Waits for other streams, then gives back all that it can from those pools."""
         while self.pending:
             self.free(self.pending.popitem()[1])
-        self.release(self.idle_blocks(private))
+        self.release(self._idle_blocks(private))
 
     def release(self, blocks: Iterable[Block], enough: int = NO_LIMIT) -> int:
         """Gives idle blocks back to the device until that is `enough`. Returns the bytes."""

@@ -93,9 +93,7 @@ class Run:
         if flush.whole:
             allocator.empty_cache(flush.pools)
         else:
-            idle = allocator.idle_blocks(flush.pools)
-            idle.sort(key=lambda block: (block.addr not in flush.addresses, -block.size))
-            allocator.release(idle, flush.bytes)
+            allocator.release_some(flush.pools, sorted(flush.addresses), flush.bytes)
 
     def _start(self, start: Start) -> None:
         allocator = self.allocator
