@@ -275,6 +275,7 @@ def test_repairs_reach_the_result_and_fail_a_strict_run(simulate):
         "complete": True,
         "anomalies": {"unknown_release": 1},
         "events": 1,
+        "sampled": False,
     }
     assert simulate([release(9)], "--strict").status == 1
 
