@@ -119,7 +119,8 @@ class _Versioned(Struct):
 
 def _check_curves(snapshot: Snapshot) -> None:
     for device in snapshot.devices.values():
-        for each in filter(None, (device.timeline, device.reserved and device.reserved.timeline)):
+        reserved = device.reserved.timeline if device.reserved else None
+        for each in filter(None, (device.timeline, reserved)):
             if len({*map(len, (each.min, each.max, each.last, *each.by_category.values()))}) > 1:
                 raise msgspec.ValidationError("the curves of a timeline differ in length")
 
