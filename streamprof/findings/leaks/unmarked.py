@@ -111,9 +111,10 @@ class UnmarkedGrowth:
         passes = self._passes.at(window.last).passes - self._passes.at(series.last.serial).passes
         return window.is_over and passes <= 1 and after <= series.serials
 
-    def _is_too_quick(self, series: Series) -> bool:
+    def _is_too_quick(self, series: Series, buckets: int = 2) -> bool:
         """For the timeline's buckets to show its floor."""
-        return any(b[0] - a[1] < 2 * self._floor.bucket for a, b in pairwise(_checkpoints(series)))
+        least = buckets * self._floor.bucket
+        return any(b[0] - a[1] < least for a, b in pairwise(_checkpoints(series)))
 
     def _swing(self, series: Series) -> int:
         swing = min(self._floor.swing(a[0], b[1]) for a, b in pairwise(_checkpoints(series)))
@@ -127,7 +128,8 @@ class UnmarkedGrowth:
     def _lifts_floor(self, series: Series, others: Sequence[Series]) -> bool:
         floor, spans = self._floor, _checkpoints(series)
         share = series.serials / max(series.last.serial - self._window.first, 1)
-        if self._is_too_quick(series):
+        # After a long start-up, a bucket may hold a good part of a short loop's growth.
+        if self._is_too_quick(series, 8 if share >= 0.75 else 2):
             return share >= 0.5  # a queue lacks the early tensors
         lows = [floor.at(start, end - start) for start, end in spans]
         for ((start, _), (end, _)), (low, higher) in zip(

@@ -32,7 +32,7 @@ _LINE = re.compile(
     r"(?P<shapes>.{0,2000}))",
     re.MULTILINE,
 )
-_SHAPE = re.compile(r"\b([a-z]\w{1,15})\[((?:\d{1,12},?){0,32})\]")
+_SHAPE = re.compile(r"\b([a-z]\w{1,15})\[([\d,]{0,200})\]")
 _BITS = {each.name: each.bits for each in ELEMENT_TYPES.values()}
 _ROLES = {
     "parameter": "parameter",

@@ -56,3 +56,9 @@ def test_a_cut_report_keeps_its_total_and_shows_what_is_not_listed(tmp_path):
     by_name = cli("replay", path, "--json").json["devices"]["space:0"]["peak"]["by_name"]
     assert by_name == {"f32[1024,1024]": 12 * MIB, "(not listed in the report)": 6 * MIB}
     assert "one of 0" in cli("replay", path, "--memory-space", "1").error
+
+
+def test_a_shape_that_never_closes_takes_no_time(tmp_path):
+    path, text = tmp_path / "report", REPORT.read_text(encoding="utf-8")
+    path.write_text(text.replace("1024]", "1" * 150), encoding="utf-8")
+    assert cli("replay", path, "--json").json["devices"]["space:0"]["peak"]["bytes"] == 18 * MIB
