@@ -65,7 +65,11 @@ class ZoomedPlot extends Plot {
   drawPhases() {
     for (const { from, to, name } of this.tensors.phases) {
       const [left, right] = [Math.max(this.x(from), this.left), Math.min(this.x(to), this.right)];
-      if (right <= left) continue;
+      if (
+        right <= left ||
+        !this.tensors.covered.some((known) => from < known.to && known.from < to)
+      )
+        continue;
       this.fill(PHASE_COLOURS[name] ?? "--series-5", left, this.top - 16, right - left, 14, 0.35);
       if (right - left > this.width(name) + 6) this.text("--ink", name, left + 3, this.top - 5);
     }
