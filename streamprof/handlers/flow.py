@@ -17,6 +17,7 @@ from streamprof.snapshot import Snapshot
 from streamprof.snapshot.history import Chunk, Flow
 
 EXACT_CHUNKS = 2000  # in one snapshot, over all devices
+_WORTH_A_CALL = 64  # chunks, for NumPy; many devices each get only a few in a batch
 
 
 def _area(boxes: Boxes) -> NDArray[np.float64]:
@@ -88,6 +89,7 @@ class FlowHandler(Handler):
         self._live = live
         self._feed = feed
         self._lanes: dict[tuple[DeviceState, bool], _Lane] = {}
+        self._few: dict[tuple[DeviceState, bool], Placed] = {}
         feed.listeners.append(self._take_finished)
 
     def _lane(self, device: DeviceState, packed: bool) -> _Lane:
@@ -97,9 +99,18 @@ class FlowHandler(Handler):
         return self._lanes[device, packed]
 
     def _take_finished(self, device: DeviceState, placed: Placed) -> None:
-        self._lane(device, placed.packed).add(placed)
+        key = device, placed.packed
+        if earlier := self._few.pop(key, None):
+            placed = Placed(earlier.tensors + placed.tensors, earlier.boxes + placed.boxes, key[1])
+        if len(placed.tensors) < _WORTH_A_CALL:
+            self._few[key] = placed
+        else:
+            self._lane(*key).add(placed)
 
     def report(self, snapshot: Snapshot) -> None:
+        while self._few:
+            key, placed = self._few.popitem()
+            self._lane(*key).add(placed)
         lanes: list[tuple[Flow, _Lane]] = []
         for name, device in self._live.devices.items():
             for packed in (False, True):
