@@ -11,15 +11,16 @@ from typing import NamedTuple
 import torch
 
 from streamprof.events import Counters, OutOfMemory, Sample, Step
-from streamprof.recording.log.journal import UNSTAMPED, Journal
+from streamprof.recording.log.journal import UNSTAMPED, Journal, thread_id
 from streamprof.recording.sampling import Schedule
+from streamprof.recording.torch.calls import raising_frame
 from streamprof.recording.torch.census import name_by_variables, tensor_bytes
 from streamprof.recording.torch.devices import ProcessMemory, listen_for_failures, out_of_memory
 from streamprof.recording.torch.keepers.piles import Bar, piles_by_size
 from streamprof.recording.torch.keepers.scales import Scales
 from streamprof.recording.torch.nudges import USERS_SIGNAL, Nudges, handling
 from streamprof.recording.torch.recorder import Recorder
-from streamprof.recording.torch.tracer import Tracer, raising_frame
+from streamprof.recording.torch.tracer import Tracer
 from streamprof.recording.torch.uncompiled import never_compiled
 
 SAMPLE_STEPS = 2  # what one leaves behind may be a cache; what both do is a pile
@@ -121,8 +122,11 @@ class LightRecorder(Recorder):
 
     def _look(self) -> None:
         if self._is_stalled():
+            before = self._sample
             self._observe(self._act)
             self._switch()
+            if self._sample is not before and thread_id() != self._thread:
+                self._nudges.request()  # that thread must switch too
 
     def _asked(self, *_: object) -> None:
         self._schedule.asked = "signal"

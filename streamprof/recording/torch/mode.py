@@ -15,10 +15,11 @@ from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from streamprof.recording.log.journal import Journal
+from streamprof.recording.torch.calls import Attempt
 from streamprof.recording.torch.quiet import when_quiet
 from streamprof.recording.torch.same_bits import SENSITIVE_BACKWARD, BackwardShield
 from streamprof.recording.torch.same_peak import InPlace, in_place_twin
-from streamprof.recording.torch.tracer import Attempt, Tracer
+from streamprof.recording.torch.tracer import Tracer
 from streamprof.recording.torch.uncompiled import never_compiled
 
 _MODE_KEYS = (DispatchKey.Python, DispatchKey.PythonTLSSnapshot)

@@ -64,6 +64,7 @@ class Nudges:
     @never_compiled
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
         if is_quiet(frame):
-            self.serve()
-        elif self._is_wanted:
+            self._is_wanted = False
+            self._look()
+        else:
             when_quiet(self.request)

@@ -13,6 +13,7 @@ from streamprof.base.paths import OUR_FOLDER
 from streamprof.recording.torch.keepers.variables import callers
 from streamprof.recording.torch.uncompiled import never_compiled
 
+_MOST_EVENTS = 5000
 _HERE, _TORCH = os.path.dirname(__file__), os.path.dirname(torch.__file__)
 _DISPATCHERS = "_ops _dynamo _inductor _functorch _subclasses _higher_order_ops _library fx jit"
 # Under these, our books or PyTorch's dispatch state are in mid-change.
@@ -33,11 +34,17 @@ def is_quiet(innermost: FrameType | None) -> bool:
 
 
 def when_quiet(action: Callable[[], None]) -> None:
-    """Does nothing under another profiler. `action` must not read the variables of frames."""
+    """Gives up under another profiler, and in a long compilation, which it would slow.
+
+    `action` must not read the variables of frames.
+    """
+    patience = iter(range(_MOST_EVENTS))
 
     @never_compiled
     def wait(frame: FrameType, event: str, _: object) -> None:
-        if event in ("return", "c_return") and is_quiet(frame):
+        if next(patience, None) is None:
+            sys.setprofile(None)
+        elif event in ("return", "c_return") and is_quiet(frame):
             sys.setprofile(None)
             action()
 

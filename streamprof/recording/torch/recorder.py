@@ -22,10 +22,11 @@ from streamprof.recording.log.file import THREAD_NAME, now, warn
 from streamprof.recording.log.journal import Journal, thread_id
 from streamprof.recording.steps import StepCounter
 from streamprof.recording.torch import patches
+from streamprof.recording.torch.calls import UserScope, within
 from streamprof.recording.torch.keepers.piles import Bar
 from streamprof.recording.torch.mode import RecordingMode
 from streamprof.recording.torch.same_bits import shield_forward
-from streamprof.recording.torch.tracer import Tracer, UserScope, within
+from streamprof.recording.torch.tracer import Tracer
 from streamprof.recording.torch.uncompiled import never_compiled
 
 IDLE_FLUSH_SECONDS = 0.1

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from time import perf_counter_ns
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,6 +20,16 @@ from streamprof.events import Operator, OutOfMemory, Phase, Step, TensorUse
 from streamprof.recording.log.file import EPOCH_OFFSET
 from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath, thread_id
 from streamprof.recording.steps import StepCounter
+from streamprof.recording.torch.calls import (
+    NO_SCOPE,
+    Attempt,
+    Call,
+    UserScope,
+    is_inside_a_function,
+    raising_frame,
+    tensors_in,
+    within,
+)
 from streamprof.recording.torch.census import take_census
 from streamprof.recording.torch.devices import Gpus, out_of_memory, tensor_behind
 from streamprof.recording.torch.keepers.piles import Bar
@@ -30,7 +39,7 @@ from streamprof.recording.torch.nodes import NodeSites
 from streamprof.recording.torch.roles import KV_CACHE
 from streamprof.recording.torch.shapes import describe
 from streamprof.recording.torch.sites import ENGINE, Site, Sites
-from streamprof.recording.torch.storages import NO_TENSORS, PLAIN_TYPES, Origin, Storages
+from streamprof.recording.torch.storages import PLAIN_TYPES, Origin, Storages
 
 _current_node = torch._C._current_autograd_node
 _ACCUMULATE_GRAD: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -40,50 +49,6 @@ _WRITING = frozenset(
 _MOST_UNWRITTEN = 256  # events
 _OPTIMIZERS = os.path.join(os.path.dirname(torch.optim.__file__), "")
 _OPTIMIZER = ("optimizer",)
-_SEQUENCES = (list, tuple)
-
-
-class UserScope(NamedTuple):
-    """The scopes that the program has opened itself."""
-
-    path: ScopePath = ()
-    module: ScopePath = ()  # the part of a module's path that `path` already holds
-
-
-_NO_SCOPE = UserScope()
-
-
-class Attempt(NamedTuple):
-    """An operator's call that has raised."""
-
-    operator: Any
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-
-
-class Call:
-    """An operator that is running."""
-
-    __slots__ = (
-        "category",
-        "has_foreign_node",
-        "name",
-        "parameter",
-        "phase",
-        "scope",
-        "site",
-        "tid",
-        "used",
-    )
-    site: Site
-    scope: ScopePath
-    tid: int
-    phase: str
-    category: str | None
-    name: str | None
-    parameter: Tensor | None  # whose gradient is being stored
-    has_foreign_node: bool
-    used: list[int]
 
 
 class Tracer:
@@ -142,7 +107,7 @@ class Tracer:
                 self._remember_optimizer(call, caller.f_code)
         used = call.used = []
         for value in storages.sort_out(args, used):
-            for tensor in _tensors((value,)):
+            for tensor in tensors_in((value,)):
                 self._read(tensor, call)
         return call
 
@@ -157,7 +122,7 @@ class Tracer:
         last_id = storages.last_id
         if storages.dead:
             storages.release_dead()
-        outputs = (result,) if type(result) in PLAIN_TYPES else _tensors((result,))
+        outputs = (result,) if type(result) in PLAIN_TYPES else tensors_in((result,))
         if type(result) in PLAIN_TYPES and call.parameter is None:
             if name not in _WRITING:  # or it has only written to its input
                 storages.track_result(result, self._origin(call, name))
@@ -198,7 +163,7 @@ class Tracer:
         storages = self.storages
         self._journal.t = EPOCH_OFFSET + perf_counter_ns()
         storages.release_dead()
-        outputs = (result,) if type(result) is Tensor else _tensors((result,))
+        outputs = (result,) if type(result) is Tensor else tensors_in((result,))
         if all(map(storages.unchanged, outputs)):
             node = _current_node()
             if type(node) is _ACCUMULATE_GRAD and self.sites.in_backward(caller) is ENGINE:
@@ -210,7 +175,7 @@ class Tracer:
         call = self._locate(caller)
         call.used = []
         if name != "aten::lift_fresh":  # by which `torch.tensor` and `from_numpy` hand theirs in
-            for tensor in _tensors(args):
+            for tensor in tensors_in(args):
                 self._read(tensor, call)
         last_input = storages.last_id
         self._produce(outputs, call, name)
@@ -226,7 +191,7 @@ class Tracer:
 
     def failed(self, error: BaseException, attempt: Attempt | None = None) -> None:
         """Logs `error` if it is a failed allocation. Without `attempt`, no operator runs."""
-        tensors = _tensors((*attempt.args, *attempt.kwargs.values())) if attempt else []
+        tensors = tensors_in((*attempt.args, *attempt.kwargs.values())) if attempt else []
         event = out_of_memory(error, str(tensors[0].device) if tensors else "cpu")
         if event is None or (not attempt and self.has_logged(event)):
             return
@@ -355,7 +320,7 @@ class Tracer:
                 return "forward"
             return "evaluation" if not enabled and self._phase == "evaluation" else ""
         current = self.sites.current_pass
-        if enabled or (current.is_training and _is_inside_a_function()):
+        if enabled or (current.is_training and is_inside_a_function()):
             current.has_gradients = True
         return "forward" if current.has_gradients else "evaluation"
 
@@ -398,7 +363,7 @@ class Tracer:
         else:
             site = self._nodes.of(node) or self.sites.at(sys._getframe())
             module = site.module
-        user = self._user_scopes.get(call.tid) or self._user_scopes.get(self._nodes.home, _NO_SCOPE)
+        user = self._user_scopes.get(call.tid) or self._user_scopes.get(self._nodes.home, NO_SCOPE)
         inner = module if user.path[-1:] == ("backward",) else ("backward", *module)
         call.scope = user.path + inner
         return site
@@ -433,31 +398,3 @@ class Tracer:
     def _found_device(self, device: torch.device) -> None:
         for event in self.gpus.found(device) if self._has_devices else ():
             self._journal.add(event)
-
-
-def within(user: UserScope, module: ScopePath) -> ScopePath:
-    """A module's path, continued from the innermost scope that the program opened."""
-    shared = len(user.module)
-    return user.path + (module[shared:] if module[:shared] == user.module else module)
-
-
-def raising_frame(error: BaseException) -> FrameType | None:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return frames[-1] if frames else None
-
-
-def _is_inside_a_function() -> bool:
-    """An `autograd.Function`, such as a checkpoint or compiled code, turns both kinds off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if type(value) in NO_TENSORS:
-            continue
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, _SEQUENCES):
-            found += _tensors(value)
-    return found

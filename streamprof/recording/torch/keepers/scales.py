@@ -44,9 +44,11 @@ class _Scale:
         if self.told is not None and weights[-1] == weights[-2] and self.is_overdue():
             return True
         is_static = self.wait >= _LONGEST_WAIT and weights[0] == weights[-1]
-        piles = self.holding.piles
-        is_gone = not any(tracked() for pile in piles for tracked in pile.tensors)
-        return is_static or (is_gone and not self.holding.is_regrown)
+        return is_static or self.is_emptied()
+
+    def is_emptied(self) -> bool:
+        tensors = (tracked for pile in self.holding.piles for tracked in pile.tensors)
+        return not self.holding.is_regrown and all(tracked() is None for tracked in tensors)
 
     def is_overdue(self) -> bool:
         """Whether it has stood still for longer than it took to grow by two of its tensors."""
@@ -88,6 +90,7 @@ class Scales:
     def __init__(self, storages: Storages) -> None:
         self._storages = storages
         self._scales: dict[str, _Scale] = {}
+        self._emptied: deque[str] = deque(maxlen=256)  # when those fill again, it is no leak
 
     def add(self, found: list[Holding], tick: int) -> None:
         for holding in found:
@@ -97,7 +100,7 @@ class Scales:
                 has_site = any(tracked.site for pile in holding.piles for tracked in pile.tensors)
                 if has_site and holding.routes == known.holding.routes:
                     known.holding = holding
-            elif not holding.is_bounded:
+            elif not holding.is_bounded and holding.name not in self._emptied:
                 self._scales[holding.name] = _Scale(holding, tick)
         silent = (name for name, scale in list(self._scales.items()) if scale.told is None)
         while len(self._scales) > _MOST_SCALES:
@@ -125,6 +128,8 @@ class Scales:
                 continue
             scale.weights.append((Moment(step, perf_counter()), weight))
             if scale.has_stopped():
+                if scale.is_emptied():
+                    self._emptied.append(name)
                 del self._scales[name]
                 if scale.told is not None:
                     yield scale.retraction()
