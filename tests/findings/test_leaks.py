@@ -557,15 +557,15 @@ def test_the_synthetic_workload_without_a_leak_raises_nothing(tmp_path):
     assert cli("diagnose", made_trace(tmp_path, 20_000), "--json").json["findings"] == []
 
 
-@pytest.mark.parametrize("start_up", [10**5 * 2**power for power in range(10)])
-def test_a_short_loop_leaks_whatever_the_length_of_the_start_up(start_up):
-    story = Story(marks=False)
+def test_a_clean_up_right_after_the_last_round_hides_no_leak():
+    story, kept = Story(marks=False), []
     story.new(200 * KIB, category="parameter")
-    story.t += start_up
+    story.t += 10**9  # so that the last round and the clean-up share a bucket of the timeline
     story.events.append(Phase("evaluation"))
-    for request in range(60):
-        story.t += 200_000 * (request in (8, 9))  # as while the recorder looks for the keeper
+    for _ in range(60):
+        story.t += 2_000_000
         hidden = [story.new(32 * KIB, f"layers/{name}") for name in ("linear", "relu")]
-        story.new(8 * KIB, "layers/head")
+        kept.append(story.new(8 * KIB, "layers/head"))
         story.free(*hidden)
+    story.free(*kept)
     assert [finding.bytes_per_step for finding in story.findings("leak")] == [8 * KIB]

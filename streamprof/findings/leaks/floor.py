@@ -8,12 +8,16 @@ from streamprof.snapshot.history import Timeline
 class Floor:
     """The timeline between two moments."""
 
-    def __init__(self, timeline: Timeline, start: int, end: int) -> None:
+    def __init__(
+        self, timeline: Timeline, start: int, end: int, ends_at_peak: bool = False
+    ) -> None:
         self.start, self.end = max(start, timeline.start), end
         self._origin, self.bucket = timeline.start, timeline.bucket
         count = self._index(end) + 1
         self._lows, self._highs = timeline.min[:count], timeline.max[:count]
         self._lasts = timeline.last[:count]
+        if ends_at_peak:  # its bucket may also hold the clean-up that follows
+            self._lows[-1:] = [max(self._lows[-2:], default=0)]
 
     def _index(self, t: int) -> int:
         return max(t - self._origin, 0) // self.bucket

@@ -42,7 +42,7 @@ class UnmarkedGrowth:
     def __init__(self, device: Device, live: LiveState, passes: PassLog, window: Window) -> None:
         self._device, self._stacks, self._passes = device, live.stacks, passes
         self._window = window
-        self._floor = Floor(device.timeline, window.start, window.end)
+        self._floor = Floor(device.timeline, window.start, window.end, window.end == device.peak.t)
         self._loops = Loops(device, live, passes)
 
     def is_worth_a_look(self) -> bool:
@@ -111,10 +111,9 @@ class UnmarkedGrowth:
         passes = self._passes.at(window.last).passes - self._passes.at(series.last.serial).passes
         return window.is_over and passes <= 1 and after <= series.serials
 
-    def _is_too_quick(self, series: Series, buckets: int = 2) -> bool:
+    def _is_too_quick(self, series: Series) -> bool:
         """For the timeline's buckets to show its floor."""
-        least = buckets * self._floor.bucket
-        return any(b[0] - a[1] < least for a, b in pairwise(_checkpoints(series)))
+        return any(b[0] - a[1] < 2 * self._floor.bucket for a, b in pairwise(_checkpoints(series)))
 
     def _swing(self, series: Series) -> int:
         swing = min(self._floor.swing(a[0], b[1]) for a, b in pairwise(_checkpoints(series)))
@@ -128,8 +127,7 @@ class UnmarkedGrowth:
     def _lifts_floor(self, series: Series, others: Sequence[Series]) -> bool:
         floor, spans = self._floor, _checkpoints(series)
         share = series.serials / max(series.last.serial - self._window.first, 1)
-        # After a long start-up, a bucket may hold a good part of a short loop's growth.
-        if self._is_too_quick(series, 8 if share >= 0.75 else 2):
+        if self._is_too_quick(series):
             return share >= 0.5  # a queue lacks the early tensors
         lows = [floor.at(start, end - start) for start, end in spans]
         for ((start, _), (end, _)), (low, higher) in zip(

@@ -118,7 +118,7 @@ def _blocks(simulation: Simulation, objects: dict[Buffer, HeapObject]) -> Iterat
         group, size = allocation.group, allocation.proto.size
         yield Block(HeapObject(FOLDED_ID, group, size, 0, group, group=group), offset, 0, points)
         for buffer in allocation.buffers:
-            if buffer.id in simulation.spans:
+            if buffer in objects and buffer.id in simulation.spans:
                 yield Block(objects[buffer], offset + buffer.offset, *simulation.spans[buffer.id])
         offset += size
 
