@@ -22,8 +22,10 @@ Original = Callable[..., Any]
 MIN_STEPS = 3
 MAX_STEPS = 12
 MANY_PASSES = 4  # of one step; with more, the passes themselves show the steady state
-QUIET_OPERATORS = 100_000  # without a new peak, in a script that takes no steps
-MAX_OPERATORS = 1_000_000  # since the last step
+CHEAP_OPERATORS = 20_000  # until then it goes on, since a short script may end and show more
+QUIET_OPERATORS = 50_000  # without a new peak, in a script that takes no steps
+MAX_OPERATORS = 500_000  # since the last step
+MAX_OPERATORS_BEFORE_TRAINING = 3_000_000  # many scripts evaluate first
 SLACK = 1e-4  # of the peak; less growth than this is none
 
 
@@ -90,8 +92,7 @@ class Progress:
     def _backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self._depth:
             return original(*args, **kwargs)
-        if self._stepped:
-            self._between_passes()
+        self._between_passes()
         for watcher in self.watchers:
             watcher.backward_begins()
         self._depth += 1
@@ -130,7 +131,7 @@ class Progress:
         if self._stepped:
             self.finish_step()
             self._after_step()
-        elif self._limit is None or not self.steps:
+        elif self._limit is None:
             self._within_step()
 
     def _after_step(self) -> None:
@@ -159,15 +160,24 @@ class Progress:
             self._stop()
 
     def _within_step(self) -> None:
-        if self.steps and self._quiet_passes >= MANY_PASSES and all(self.optimizers.values()):
+        # Without an optimizer, the script may update its weights itself.
+        enough = MANY_PASSES if self.optimizers else MAX_STEPS
+        if self._quiet_passes >= enough and all(self.optimizers.values()):
             self._stop()
         self._has_grown()
+
+    def check_patience(self) -> None:
+        """For loops without steps, which need not even call a module."""
         operators = self._operators()
+        if gpu.peak > self._level[0]:
+            self._has_grown()
         awaits_training = self.optimizers and not self.steps
-        if operators - self._grew_at > QUIET_OPERATORS and not awaits_training:
+        quiet = operators - max(self._grew_at, self._stepped_at) > QUIET_OPERATORS
+        if quiet and gpu.peak and not awaits_training:
             self._stop()
-        if operators - self._stepped_at > MAX_OPERATORS:
-            remarks.give_up(f"after {MAX_OPERATORS:,} operators without an optimizer's step")
+        most = MAX_OPERATORS_BEFORE_TRAINING if awaits_training or not gpu.peak else MAX_OPERATORS
+        if operators - self._stepped_at > most:
+            remarks.give_up(f"after {most:,} operators without an optimizer's step")
 
     def _stop(self) -> None:
         if self._batches_vary:

@@ -35,6 +35,7 @@ class DryRun:
         self._kernels = Kernels()
         self._mode = HollowMode(self._kernels if setup.card else None)
         self._progress = Progress(setup.steps, lambda: self._mode.calls)
+        self._mode.now_and_then = self._progress.check_patience
         self._library = torch.library.Library("aten", "IMPL")
         self._session: Session | None = None
         self._changes = Changes(self._progress)

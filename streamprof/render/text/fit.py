@@ -84,7 +84,7 @@ def _guesses(fit: Fit) -> Iterator[str]:
         yield "Guessed, since a dry run computes no weights:"
     guesses = sorted(fit.guesses, key=lambda guess: not guess.changes_size)
     for guess in guesses[:LISTED]:
-        worst = " (this sets a size, so the worst case is assumed)" if guess.changes_size else ""
+        worst = " (this may set a size, so the worst case is assumed)" if guess.changes_size else ""
         yield f"  {guess.line}: {guess.what}{worst}"
     if len(guesses) > LISTED:
         yield f"  and {len(guesses) - LISTED} more; --json lists them all"

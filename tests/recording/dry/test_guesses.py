@@ -27,7 +27,14 @@ def test_a_guessed_run_looks_healthy_and_lists_each_line(dry):
 
 
 @pytest.mark.parametrize(
-    "expression", ["x[x > 9]", "x.nonzero()", "x.masked_select(x > 9)", "x.unique()"]
+    "expression",
+    [
+        "x[x > 9]",
+        "x.nonzero()",
+        "x.masked_select(x > 9)",
+        "x.unique()",
+        "torch.ones((x > 9).sum().item())",
+    ],
 )
 def test_a_size_that_depends_on_values_is_the_worst_case(dry, expression):
     (guess,) = dry(UNKNOWN, f"assert len({expression}) == x.numel()").guesses

@@ -23,9 +23,27 @@ def phases_of(log):
     return {each.phase: each for each in streamprof.replay(log).devices["cuda:0"].phases}
 
 
-def test_an_endless_loop_stops_after_three_steps(dry):
+def test_an_endless_loop_stops_by_itself(dry):
     outcome = dry(LINEAR, "while True: loss().backward(); optimizer.step(); optimizer.zero_grad()")
-    assert (outcome.steps, outcome.peak_bytes, outcome.cut_short) == (3, ADAM, False)
+    assert (outcome.steps, outcome.peak_bytes, outcome.cut_short) == (12, ADAM, False)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while True: (w @ w).sum().backward(); w.data -= w.grad",
+        "from streamprof.recording.dry import progress; progress.QUIET_OPERATORS = 0\n"
+        "while True: w.data += 1",
+    ],
+)
+def test_a_loop_without_an_optimizer_stops_too(dry, loop):
+    outcome = dry("w = torch.randn(1024, 1024, device='cuda', requires_grad=True)", loop)
+    assert "stopped growing" in outcome.notes[0]
+
+
+def test_a_short_script_runs_to_its_evaluation(dry):
+    steps = "for _ in range(10): loss().backward(); optimizer.step()"
+    assert dry(LINEAR, steps, "loss(2**18)").peak_bytes > 2 * 2**30
 
 
 def test_a_loader_a_scaler_and_long_accumulation(dry):
@@ -87,7 +105,6 @@ def test_lightning_trains_a_convolutional_net(dry, libraries, tmp_path):
     """, log=tmp_path / "log", cwd=tmp_path)  # fmt: skip
     feature_map = 16 * 64 * 128 * 128 * 2
     assert phases_of(tmp_path / "log")["forward"].bytes // feature_map == 2
-    assert outcome.steps == 3
     assert "cuDNN" in outcome.not_modelled[0]
 
 

@@ -20,6 +20,7 @@ MAX_EXPERTS = 1024  # a wider choice is one among tokens or classes
 
 _MODULE_CALL = Module._call_impl.__code__
 _PASSED_ON = {"all", "any", "_to_copy", "_is_all_true", "_is_any_true", "stack", "cat"}
+_KEEP_COUNTS = {"sum", "count_nonzero", "max", "amax", "_to_copy"}
 _DECIDED_BY = {"bitwise_or": True, "logical_or": True, "bitwise_and": False, "logical_and": False}
 _ROUTERS = {"topk": 1, "max": 1, "argmax": None, "sort": 1}  # which result holds the indices
 
@@ -34,6 +35,9 @@ def likely_value(tensor: Tensor) -> bool | int | float:
 def read(tensor: Tensor) -> bool | int | float:
     """The value that a script gets for each element of an unknown tensor."""
     value = likely_value(tensor)
+    if tensor.dtype is not torch.bool and (bound := _bound(tensor)) is not None:
+        remarks.guess("a count read from a tensor: the most that it can be", changes_size=True)
+        return bound
     kind = "a condition" if isinstance(value, bool) else "a value"
     remarks.guess(f"{kind} read from a tensor: {value}")
     return value
@@ -42,6 +46,8 @@ def read(tensor: Tensor) -> bool | int | float:
 def refine(call: Call, result: Any) -> None:
     """Says what can be said of a result whose inputs were not all known."""
     name = call.operator.name
+    if name in _KEEP_COUNTS and isinstance(result, Tensor):
+        _bound_the_count(call, result)
     if name in _ROUTERS:
         _route(call, result)
     elif isinstance(result, Tensor) and not result.is_floating_point() and result.numel():
@@ -49,6 +55,20 @@ def refine(call: Call, result: Any) -> None:
             adopt(result, torch.full(result.shape, _DECIDED_BY[name]))
         elif result.dtype is torch.bool and (cell := cell_of(result)):
             cell.likely = _likely_condition(call)
+
+
+def _bound(tensor: Tensor) -> int | None:
+    cell = cell_of(tensor)
+    return 1 if tensor.dtype is torch.bool else cell.bound if cell else None
+
+
+def _bound_the_count(call: Call, result: Tensor) -> None:
+    """`mask.sum().item()` often becomes a size."""
+    source, name, cell = call.tensors[0], call.operator.name, cell_of(result)
+    bound = 1 if name == "count_nonzero" else _bound(source)
+    if cell and bound and result.numel() and not result.is_floating_point():
+        adds = name in ("sum", "count_nonzero")
+        cell.bound = bound * (source.numel() // result.numel() if adds else 1)
 
 
 def _is_decided(call: Call, value: bool, result: Tensor) -> bool:

@@ -28,6 +28,7 @@ from streamprof.recording.dry.hollow.storage import (
     true_device,
     unknown,
 )
+from streamprof.recording.dry.patching import nothing
 
 Rule = Callable[[Call, Callable[[Call], Any]], Any]  # gets the call, and the way to run it
 
@@ -49,6 +50,7 @@ class HollowMode(TorchDispatchMode):
         self._rule = rule
         self._operators: dict[int, Operator] = {}  # by id, since their own hash is Python code
         self.calls = 0
+        self.now_and_then: Callable[[], None] = nothing
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -81,6 +83,8 @@ class HollowMode(TorchDispatchMode):
             if operator.only_relabels:
                 return _relabel(operator, args, kwargs)
             self.calls += 1
+            if not self.calls % 10_000:
+                self.now_and_then()
             call = Call(operator, args, kwargs)
             if _takes_no_memory(call):
                 return _run_as_it_is(call)

@@ -46,12 +46,13 @@ class Layout(NamedTuple):
 class Cell:
     """What is known of a storage that does not hold its own values."""
 
-    __slots__ = ("__weakref__", "address", "likely", "node", "values")
+    __slots__ = ("__weakref__", "address", "bound", "likely", "node", "values")
 
     def __init__(self) -> None:
         self.address = 0  # on the pretend GPU
         self.values: UntypedStorage | None = None  # the true bytes
         self.likely: bool | None = None  # the guess for a condition
+        self.bound: int | None = None  # the most that a count can be
         self.node: int | None = None  # of the backward pass, that made it
 
 
@@ -140,7 +141,7 @@ def unknown(tensor: Tensor) -> Tensor:
     cell = cell_of(tensor)
     if cell is None:
         cell = tensor.untyped_storage().cell = Cell()  # type: ignore[attr-defined]
-    cell.values = cell.likely = None
+    cell.values = cell.likely = cell.bound = None
     return tensor
 
 
