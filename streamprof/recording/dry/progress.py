@@ -22,7 +22,7 @@ Original = Callable[..., Any]
 MIN_STEPS = 3
 MAX_STEPS = 12
 MANY_PASSES = 4  # of one step; with more, the passes themselves show the steady state
-CHEAP_OPERATORS = 20_000  # until then it goes on, since a short script may end and show more
+CHEAP_OPERATORS = 5_000  # until then it goes on, since a short script may end and show more
 QUIET_OPERATORS = 50_000  # without a new peak, in a script that takes no steps
 MAX_OPERATORS = 500_000  # since the last step
 MAX_OPERATORS_BEFORE_TRAINING = 3_000_000  # many scripts evaluate first
@@ -103,7 +103,8 @@ class Progress:
             self._passes += 1
             self.most_passes = max(self.most_passes, self._passes)
             self._stepped |= not self.optimizers and self._limit is not None
-            self._quiet_passes = 0 if self._has_grown() else self._quiet_passes + 1
+            self._quiet_passes += 1
+            self._measure()
 
     def _new_optimizer(self, original: Original, optimizer: Any, *args: Any, **kw: Any) -> None:
         original(optimizer, *args, **kw)
@@ -113,14 +114,12 @@ class Progress:
         self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + 1
         self._stepped = True
 
-    def _has_grown(self) -> bool:
+    def _measure(self) -> None:
         gpu.settle()
         level, live = (gpu.peak, gpu.allocator.peak_reserved), gpu.requested
-        grown = level != self._level or live > self._live
+        if level != self._level or live > self._live:
+            self._grew_at, self._quiet_passes = self._operators(), 0
         self._level, self._live = level, max(live, self._live)
-        if grown:
-            self._grew_at = self._operators()
-        return grown
 
     def finish_step(self) -> None:
         if self._stepped:
@@ -144,11 +143,11 @@ class Progress:
             return
         # Past the capacity, the cache is emptied so often that the reserved bytes never settle.
         steady = growth <= SLACK * gpu.peak and (gpu.ran_out or self._step_level[1] == before[1])
-        if (
-            steady
-            and not self._batches_vary
-            and min(self.optimizers.values(), default=0) >= MIN_STEPS
-        ):
+        has_run_enough = (
+            min(self.optimizers.values(), default=0) >= MIN_STEPS
+            and self._operators() >= CHEAP_OPERATORS
+        )
+        if steady and has_run_enough and not self._batches_vary:
             self._stop()
         if self.steps >= MAX_STEPS:
             if growth > SLACK * gpu.peak and not self._batches_vary:
@@ -164,16 +163,15 @@ class Progress:
         enough = MANY_PASSES if self.optimizers else MAX_STEPS
         if self._quiet_passes >= enough and all(self.optimizers.values()):
             self._stop()
-        self._has_grown()
+        self._measure()
 
     def check_patience(self) -> None:
         """For loops without steps, which need not even call a module."""
         operators = self._operators()
-        if gpu.peak > self._level[0]:
-            self._has_grown()
+        self._measure()
         awaits_training = self.optimizers and not self.steps
-        quiet = operators - max(self._grew_at, self._stepped_at) > QUIET_OPERATORS
-        if quiet and gpu.peak and not awaits_training:
+        quiet = operators - self._grew_at > QUIET_OPERATORS
+        if quiet and gpu.peak and not self.optimizers:
             self._stop()
         most = MAX_OPERATORS_BEFORE_TRAINING if awaits_training or not gpu.peak else MAX_OPERATORS
         if operators - self._stepped_at > most:
