@@ -21,8 +21,10 @@ def real_logs(tmp_path_factory, libraries):
 
 
 @pytest.fixture(scope="module")
-def on_the_cpu(tmp_path_factory):
-    yield from dry_runs(tmp_path_factory, card=None)
+def on_the_cpu(tmp_path_factory, libraries):
+    for runs in dry_runs(tmp_path_factory, card=None):
+        runs.script(SCRIPT, "sgd")  # so that what the libraries make as they load is not counted
+        yield runs
 
 
 def test_there_are_many_configurations():
@@ -36,4 +38,4 @@ def test_the_peak_is_that_of_a_real_run(name, real_logs, on_the_cpu, tmp_path):
         streamprof.replay(log).devices["cpu"].peak
         for log in (tmp_path / "dry.jsonl", real_logs / f"{name}.jsonl")
     )
-    assert dry.bytes == real.bytes - real.preexisting_bytes
+    assert dry.bytes == real.bytes

@@ -92,7 +92,8 @@ def test_autocast_covers_the_operators_that_pytorch_registers_for_cuda(dry):
 
 def test_autocast_has_the_dtypes_of_cuda(dry):
     dry(HELPERS, """
-        x = rand(600, 600)
+        torch.set_default_device("cuda")
+        x = torch.randn(600, 600)
         with torch.autocast("cuda"):
             y = x @ x
             assert y.dtype == y.relu().dtype == torch.addcmul(y, y, y).dtype == torch.float16

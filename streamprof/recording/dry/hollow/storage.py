@@ -27,7 +27,7 @@ ADDRESS_SPACE = 2**44
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _ALIGNMENT = 512
 
-true_device = torch._C.TensorBase.device.__get__
+_device_of = torch._C.TensorBase.device.__get__
 
 
 class Layout(NamedTuple):
@@ -77,8 +77,13 @@ def own_up_to_routing(tensor: Tensor) -> None:
         remarks.guess(routing[0], True, routing[1])
 
 
+def true_device(tensor: Tensor) -> torch.device:
+    device = _device_of(tensor)  # `__torch_function__` sends this back through our own property
+    return PRETEND if device == CUDA else device
+
+
 def on_gpu(tensor: Tensor) -> bool:
-    return bool(true_device(tensor) == PRETEND)
+    return true_device(tensor) == PRETEND
 
 
 def means_gpu(device: torch.device) -> bool:
