@@ -171,6 +171,20 @@ PROGRAMS = {
             textwrap.kept.append(train())  # stores
         del textwrap.kept
     """,
+    ("best", "container"): """
+        best = []
+        for number in range(22):
+            train()
+            if number % 5 == 0:
+                best.append({k: v.clone() for k, v in model.state_dict().items()})  # stores
+    """,
+    ("averages", "graph"): """
+        averages = {}
+        for _ in range(8):
+            train()
+            for name, p in model.named_parameters():
+                averages[name] = 0.9 * averages.get(name, 0) + p * p.detach().clone()  # stores
+    """,
     ("replies", "container"): """
         replies = {}
         with torch.inference_mode():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from streamprof.recording.torch.storages import Tracked
@@ -66,7 +67,7 @@ class Pile:
     def raise_bar(self, was_explained: bool) -> None:
         """A first search may come so early that the loop's variables hold half of the pile."""
         factor = _AGAIN if was_explained or self._was_searched else 1
-        now = (self.steps if self.steps > 1 else 0, len(self.cohorts), self.rises)
+        now = (self.steps if self.steps >= self.bar.steps else 0, len(self.cohorts), self.rises)
         self.bar = Bar(*(max(a, factor * b + 1) for a, b in zip(self.bar, now, strict=True)))
         self._was_searched = True
 
@@ -87,11 +88,18 @@ class Pile:
         """A few of its tensors. The loop's own variables also hold the newest, so not those."""
         if self.is_regrown:
             return self.cohorts[-1].tensors[:1]
-        by_step = list({cohort.step: cohort for cohort in self.cohorts}.values())
-        cohorts = by_step if len(by_step) > 2 else self.cohorts
-        older = cohorts[: max(2, len(cohorts) - 2)]
+        groups = [list(group) for _, group in groupby(self.cohorts, lambda cohort: cohort.step)]
+        if len(groups) == 1:
+            groups = [[cohort] for cohort in self.cohorts]
+        older = groups[: max(2, len(groups) - 2)]
         chosen = older if len(older) <= 5 else [*older[:2], older[len(older) // 2], *older[-2:]]
-        return [cohort.tensors[0] for cohort in chosen]
+        # An inner loop, as over a model's parameters, may store each in a place of its own.
+        return [group[at].tensors[0] for group in chosen for at in sorted({0, len(group) // 2})]
+
+    @property
+    def longest_gap(self) -> int:
+        gaps = (later.round - earlier.round for earlier, later in pairwise(self.cohorts[-256:]))
+        return max([self.gap, *gaps])
 
 
 class Piles:

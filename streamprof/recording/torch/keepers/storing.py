@@ -120,6 +120,14 @@ class _Regrowth(_Change):
         return super().is_tripped(code, line) or bool(self._before[1] and before != self._before)
 
 
+class _Either(Tripwire):
+    def __init__(self, *tripwires: Tripwire) -> None:
+        self._tripwires = tripwires
+
+    def is_tripped(self, code: CodeType, line: int) -> bool:
+        return any(tripwire.is_tripped(code, line) for tripwire in self._tripwires)
+
+
 def _state(value: Any) -> tuple[int, int | None, int]:
     version = 0
     if is_a(value, Tensor):
@@ -155,7 +163,9 @@ def tripwire_for(path: Path, depth: int, is_regrown: bool) -> Tripwire | None:
         free = next(place for place, item in enumerate(keeper) if item is keeper[-1])
         return _Change(keeper, lambda items: items[free] if free < len(items) else None)
     if length(keeper) is not None and type(keeper) is not tuple and not is_regrown:
-        return _Change(keeper, lambda container: container)
+        growth = _Change(keeper, lambda container: container)
+        entry = _reader(keeper, path.links[depth].edge)  # in which a graph may be growing
+        return growth if entry is None else _Either(growth, _Change(*entry))
     if depth == 1 and isinstance(path.owner, CodeType):
         return _Assignment(str(edge.key), path.owner)
     if depth == 1:

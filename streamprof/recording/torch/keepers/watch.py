@@ -84,7 +84,7 @@ class KeeperWatch:
         del self._found[_MOST_KEEPERS:]
         self._write(self._found)  # now, in case the process is killed
         self._trace = StoreTrace([each.tripwire for each in self._found if each.tripwire])
-        self._trace_until = self.round + 2 + 3 * max(pile.gap for pile in piles)
+        self._trace_until = self.round + 2 + 3 * max(pile.longest_gap for pile in piles)
         self._spent += perf_counter() - began
 
     def finish(self) -> None:
