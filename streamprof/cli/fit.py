@@ -9,7 +9,7 @@ import typer
 from streamprof.base.errors import OutputError
 from streamprof.cli import common
 from streamprof.cli.run import CONTEXT_SETTINGS as CONTEXT_SETTINGS
-from streamprof.cli.run import _check_script
+from streamprof.cli.run import check_script
 from streamprof.recording.dry.answer import DEFAULT_CONTEXT, Question, ScriptError, answer
 from streamprof.recording.dry.cards import find_card
 from streamprof.recording.dry.trial import LOG_NOTE
@@ -124,4 +124,4 @@ def _check(question: Question, options: bool | None) -> None:
     if question.log in ("", "-"):
         raise typer.BadParameter("name a file", param_hint="-o")
     if not question.is_module:
-        _check_script(question.target, question.log or "")
+        check_script(question.target, question.log or "")

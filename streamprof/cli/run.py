@@ -64,7 +64,7 @@ def command(
     if output in ("", "-"):
         raise typer.BadParameter("standard output is the script's; name a file", param_hint="-o")
     if not is_module:
-        _check_script(script, output)
+        check_script(script, output)
     hparams = parse_hparams(hparam)
     plan = Plan(
         script, is_module, output, hparams, window.start, window.stop, force, live, rotation, light
@@ -75,7 +75,7 @@ def command(
     os.execv(sys.executable, command_line)
 
 
-def _check_script(script: str, output: str) -> None:
+def check_script(script: str, output: str) -> None:
     if not os.path.exists(script):
         if os.path.basename(script).startswith("python"):
             remedy = "leave it out: streamprof run train.py"

@@ -28,7 +28,6 @@ TRACKERS_OFF = {
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
-    "DVCLIVE_TEST": "1",
     "DISABLE_MLFLOW_INTEGRATION": "TRUE",
 }
 # Of a job that the command itself is part of.

@@ -104,7 +104,7 @@ def _notes(fit: Fit, device: FitDevice) -> Iterator[str]:
         context = f"the CUDA context (--context allows {format_size(fit.context_bytes)} for it)"
         gaps = ", ".join([context, *fit.not_modelled])
         yield f"The rules are those of the {fit.gpu}. Not modelled: {gaps}."
-    if fit.fits is False and not any(option.fits for option in fit.options):
+    if fit.fits is False and fit.gpu and not any(option.fits for option in fit.options):
         yield _what_else(fit, device)
     if fit.log is not None:
         yield f"Next: {shlex.join(['streamprof', 'diagnose', as_argument(fit.log)])}"
@@ -112,6 +112,8 @@ def _notes(fit: Fit, device: FitDevice) -> Iterator[str]:
 
 def _what_else(fit: Fit, device: FitDevice) -> str:
     """Whether a smaller batch could do it depends on what the model itself takes."""
+    if (fit.capacity or 0) <= fit.context_bytes:
+        return "The allowance for the CUDA context takes all of the capacity; --context sets it."
     kept = ("parameter", "gradient", "optimizer")
     state = max((sum(p.by_category.get(c, 0) for c in kept) for p in device.phases), default=0)
     if fit.largest is None and state < (fit.capacity or 0) - fit.context_bytes:

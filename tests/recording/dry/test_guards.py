@@ -30,6 +30,7 @@ def work(tmp_path):
         "torch.save(state, 'tmp'); os.replace('tmp', 'model.pt'); shutil.copy('model.pt', 'best')",
         "import pickle; pickle.dump(state, open('model.pt', 'wb')); open('model.pt', 'a').write('x')",  # noqa: E501
         "os.remove('model.pt'); shutil.rmtree('run/checkpoint-1'); os.rename('run', 'old')",
+        "shutil.rmtree('run'); os.makedirs('run'); open('model.pt', 'x').write('x')",
         "pathlib.Path('model.pt').write_text('x'); pathlib.Path('model.pt').rename('old.pt')",
         "from safetensors.torch import *; save_file(state, 'model.pt'); save_model(model, 'new')",
         "import torch.distributed.checkpoint as c; c.save(state, checkpoint_id='run/checkpoint-1')",

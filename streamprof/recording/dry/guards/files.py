@@ -9,10 +9,12 @@ from __future__ import annotations
 import builtins
 import io
 import os
+import pathlib
 import shutil
 import stat
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeGuard
 
 from streamprof.recording.dry import remarks
@@ -80,6 +82,8 @@ def _is_guarded(path: Any) -> bool:
 
 
 def _guarded_open(original: Original, file: Any, mode: str = "r", *args: Any, **kw: Any) -> Any:
+    if "x" in mode and _is_guarded(file):  # an earlier dry run may have made it
+        mode = mode.replace("x", "w")
     if set(mode) & set("wa+") and seen_as(file) is file and _is_guarded(file):
         if "r" in mode and _stat(file).st_size > MAX_COPIED:
             return original(file, mode.replace("+", ""), *args, **kw)
@@ -133,3 +137,14 @@ def install() -> None:
     @around(os, "stat", "chmod", "utime")
     def of_the_stand_in(original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
         return original(seen_as(path), *args, **kwargs)
+
+    @around(os, "mkdir", "symlink")
+    def unless_it_exists(original: Original, *args: Any, **kwargs: Any) -> None:
+        """Its removal may have been skipped, or an earlier dry run may have made it."""
+        with suppress(FileExistsError):
+            original(*args, **kwargs)
+
+    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 keeps the originals
+        accessor.open = staticmethod(io.open)
+        for name in ("stat", "unlink", "rename", "replace", "mkdir"):
+            setattr(accessor, name, staticmethod(getattr(os, name)))
