@@ -3,6 +3,7 @@
 import collections
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -206,7 +207,7 @@ def test_a_loop_without_steps_is_left_alone_and_its_leak_is_weighed_by_time(path
             assert time.monotonic() < deadline
             replies.append(model(torch.ones(4)))
             time.sleep(0.002)
-        assert torch._C._len_torch_dispatch_stack() == 0
+        assert (torch._C._len_torch_dispatch_stack(), sys.getprofile()) == (0, None)
     assert torch.ones(2).sum() == 2
     assert [keeper for keeper, _ in leaks(path)] == ["replies"]
 

@@ -91,8 +91,9 @@ class LightRecorder(Recorder):
 
     def _step_ended(self) -> None:
         began = perf_counter()
-        if self._steps_ended:  # the first takes in the program's start
-            self._longest_step = max(0.99 * self._longest_step, began - self._last_step)
+        # The first takes in the program's start, so it only serves until the second.
+        earlier = 0.99 * self._longest_step if self._steps_ended > 1 else 0
+        self._longest_step = max(earlier, began - self._last_step)
         self._last_step = self._last_tick = began
         self._steps_ended += 1
         if self._owes_steps:
@@ -126,7 +127,7 @@ class LightRecorder(Recorder):
             self._observe(self._act)
             self._switch()
             if self._sample is not before and thread_id() != self._thread:
-                self._nudges.request()  # that thread must switch too
+                self._nudges.want()  # that thread must switch too
 
     def _asked(self, *_: object) -> None:
         self._schedule.asked = "signal"
@@ -281,4 +282,6 @@ class LightRecorder(Recorder):
             self._last_tick = perf_counter()
             self._budget.ticks += 1
             if self._tick(tracer):
-                self._nudges.request()
+                self._nudges.want()
+        if is_stalled:
+            self._nudges.remind()

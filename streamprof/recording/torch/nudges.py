@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from streamprof.recording.torch.quiet import is_quiet, when_quiet
+from streamprof.recording.torch.quiet import is_quiet
 from streamprof.recording.torch.uncompiled import never_compiled
 
 # Lightning and Slurm's wrappers use SIGUSR1 to save and requeue a job.
@@ -50,9 +50,12 @@ class Nudges:
     def listening(self) -> Any:
         return handling(_OWN_SIGNAL, self._handler)
 
-    def request(self) -> None:
+    def want(self) -> None:
         self._is_wanted = True
-        if _OWN_SIGNAL and signal.getsignal(_OWN_SIGNAL) is self._handler:
+
+    def remind(self) -> None:
+        """From our own thread, again and again: the main one is not always where we can step in."""
+        if self._is_wanted and _OWN_SIGNAL and signal.getsignal(_OWN_SIGNAL) is self._handler:
             _thread.interrupt_main(_OWN_SIGNAL)  # type: ignore[arg-type]
 
     def serve(self) -> None:
@@ -66,5 +69,3 @@ class Nudges:
         if is_quiet(frame):
             self._is_wanted = False
             self._look()
-        else:
-            when_quiet(self.request)
