@@ -12,7 +12,8 @@ from typing import NoReturn
 import torch
 import torch._dynamo  # it lists PyTorch's functions as it loads, so it must see the true ones
 
-from streamprof.events import Note
+import streamprof.recording.session
+from streamprof.events import DeviceInfo, Note
 from streamprof.recording.dry import eager, generation, remarks
 from streamprof.recording.dry.changes import Changes
 from streamprof.recording.dry.cuda import autocast, composites, interface, placement, ranks, streams
@@ -21,8 +22,9 @@ from streamprof.recording.dry.guards import files, loads, saves
 from streamprof.recording.dry.hollow import reading
 from streamprof.recording.dry.hollow.gpu import gpu
 from streamprof.recording.dry.hollow.mode import HollowMode, SubclassesFirst
+from streamprof.recording.dry.patching import replace
 from streamprof.recording.dry.progress import Progress
-from streamprof.recording.dry.trial import LOG_NOTE, Outcome, Setup, Trial
+from streamprof.recording.dry.trial import GPU_NAME, LOG_NOTE, Outcome, Setup, Trial
 from streamprof.recording.launch import execute, without_our_frames
 from streamprof.recording.session import Session, recorders
 
@@ -83,10 +85,15 @@ class DryRun:
     def _record(self, path: str) -> None:
         name = os.path.basename(self._setup.target)
         session = self._session = Session(path, None, range(sys.maxsize), name, True, plain=True)
+        if self._setup.card:
+            replace(streamprof.recording.session, MEASURE="requested bytes, with workspaces")
         session.open_log()
         session.attach()
         gpu.write = session.write
         gpu.write(Note(LOG_NOTE))
+        if card := self._setup.card:
+            capacity = None if self._setup.room is None else card.memory
+            gpu.write(DeviceInfo(GPU_NAME, capacity, f"a model of the {card.name}"))
         self._kernels.show = recorders[-1].label
 
     def _end(self, report: Callable[[Outcome], None]) -> NoReturn:

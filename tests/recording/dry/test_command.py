@@ -38,6 +38,7 @@ def test_the_largest_batch_and_a_log_that_every_command_reads(tmp_path):
     replayed = json.loads(cli("replay", log, "--json").out)["devices"]["cuda:0"]
     assert replayed["peak"]["bytes"] == device["peak_bytes"]
     assert replayed["reserved"]["peak_bytes"] == device["peak_reserved_bytes"]
+    assert replayed["capacity"] == answer["capacity"]
     assert cli("check", log, "--max-peak", "1GiB").status == 3
     for command in (["diagnose"], ["diff", log], ["report", "-o", tmp_path / "report.html"]):
         assert cli(*command, log).status == 0

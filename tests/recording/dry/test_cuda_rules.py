@@ -215,3 +215,11 @@ def test_a_recurrent_layer_keeps_its_gates(dry):
         assert all(p.grad.shape == p.shape for p in lstm.parameters())
     """)  # fmt: skip
     assert any("estimate" in note for note in outcome.notes)
+
+
+def test_the_allocator_has_the_settings_that_the_script_asks_for(dry, tmp_path):
+    growing = "for size in (30, 40, 50): torch.empty(size * 2**18, device=0)"
+    setting = "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'expandable_segments:True'"
+    assert dry(growing).peak_reserved_bytes == 120 * MIB
+    assert dry(setting, growing, log=tmp_path / "log").peak_reserved_bytes == 60 * MIB  # 3 pages
+    assert streamprof.replay(tmp_path / "log").devices["cuda:0"].reserved.peak_bytes == 60 * MIB

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from streamprof.events import Event, SegmentAlloc, SegmentFree
+from streamprof.events import DeviceInfo, Event, ReservedTotal, SegmentAlloc, SegmentFree
 from streamprof.predict.allocator.blocks import Block, Segment
 from streamprof.predict.allocator.model import CachingAllocator
 from streamprof.predict.allocator.settings import NO_LIMIT, Settings, parse_settings
@@ -41,13 +41,15 @@ class _LoggedAllocator(CachingAllocator):
 
     def serve(self, size: int, stream: int) -> tuple[Block, bool]:
         """The block, and whether there was room for it."""
-        segments, retries = self.segments, self.retries
+        segments, retries, reserved = self.segments, self.retries, self.reserved
         block = self.allocate(size, stream, base=self._next_address)
         had_room = block is not None
         if block is None:
             block = self.overdraw(size, stream, base=self._next_address)
         if segments != self.segments or retries != self.retries:
             self._new_segment(block.segment, stream)
+        if self.settings.expandable and self.reserved != reserved:
+            self._write(ReservedTotal(UNSTAMPED, GPU_NAME, self.reserved))
         return block, had_room
 
     def _new_segment(self, segment: Segment, stream: int) -> None:
@@ -96,6 +98,7 @@ class Gpu:
             remarks.refuse(f"the allocator's settings {text}", str(error))
         if text:
             remarks.note(f"The allocator's settings are {text}, from the environment.")
+        self.write(DeviceInfo(GPU_NAME, allocator_settings={"PYTORCH_CUDA_ALLOC_CONF": text or ""}))
         return _LoggedAllocator(settings, self.room, lambda event: self.write(event))
 
     def lease(self, owner: object, size: int) -> int:
