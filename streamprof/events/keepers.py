@@ -7,7 +7,7 @@ class Keeper(Remark, tag="keeper"):
     """A path of references holds these live tensors, and more like them in every step."""
 
     keeper: str  # such as logger.history['loss']
-    ids: tuple[int, ...]  # at least one from each site whose tensors it holds
+    ids: tuple[int, ...]  # one from each site whose tensors it holds
     # container, graph, view, cycle, cache, hook, exception, closure or default; the surest first
     kinds: tuple[str, ...] = ()
     stored_at: str | None = None  # such as train.py:41
@@ -18,5 +18,5 @@ class Keeper(Remark, tag="keeper"):
     bytes: Size | None = None  # all that it held when it was found
     count: Size | None = None  # of those tensors
     view_bytes: Size | None = None  # what one view shows of the storage that it pins
-    per: str = "step"  # or "call" of the model, in a loop without steps
+    per: str = "step"  # of `bytes_per_step`; or "second", in a loop without steps
     stored_from: str | None = None  # the nearest line of the user's that called `stored_in`

@@ -77,7 +77,7 @@ class _ThreadState(threading.local):
 
 
 class RecordingMode(TorchDispatchMode):
-    """Passes operators straight through while `tracer` is None, until it can `leave`."""
+    """While `tracer` is None, it passes operators straight through until it can `leave`."""
 
     supports_higher_order_operators = True
 

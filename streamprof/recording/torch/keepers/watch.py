@@ -104,7 +104,6 @@ class KeeperWatch:
         for holding in found:
             event = holding.event()
             if event.ids and not self.is_told(holding.name):
-                event.per = "step" if holding.piles[0].steps > 1 else "call"
                 self._journal.add(event)
 
     def _has_time(self) -> bool:
