@@ -60,7 +60,7 @@ def measure(benchmark, script, steps):
 
 def main():
     benchmark = Benchmark(__doc__)
-    measure(benchmark, INPUTS / "small_operators.py", 12_000)
+    measure(benchmark, INPUTS / "small_operators.py", 9000)
     measure(benchmark, INPUTS / "llama_training.py", 1000)
     benchmark.finish()
 
