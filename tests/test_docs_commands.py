@@ -75,7 +75,8 @@ def make(path, command):
 def run(arguments):
     if arguments[0] in ("run", "fit"):
         pytest.importorskip("torch")
-        Path("streamprof.jsonl").unlink(missing_ok=True)
+        log = arguments[arguments.index("-o") + 1] if "-o" in arguments else "streamprof.jsonl"
+        Path(log).unlink(missing_ok=True)  # of an earlier example
         return cli_process(*arguments)
     if arguments[1] == "-":
         return cli_process(*arguments, stdin=(DATA / "v1" / "log.jsonl").read_bytes())

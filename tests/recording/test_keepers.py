@@ -2,10 +2,13 @@
 
 import gc
 import inspect
+import json
+import subprocess
 import sys
 import textwrap
 import time
 import weakref
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +25,15 @@ def train():
     output.sum().backward()
     optimizer.step()
     return output.detach()
+"""
+
+RECORD_EACH = """
+import gc, json, sys, streamprof, torch._dynamo
+gc.disable()
+for log, text in json.load(sys.stdin):
+    gc.collect()
+    with streamprof.record(log):
+        exec(compile(text, "program.py", "exec"), {"__name__": __name__})
 """
 
 # Each program marks its storing line. The keeper and its surest kind follow from its text.
@@ -210,14 +222,25 @@ def keepers(path):
     return records_of(path, "keeper")
 
 
-@pytest.mark.usefixtures("no_collections")
+def text_of(program):
+    return PRELUDE + textwrap.dedent(program)
+
+
+@pytest.fixture(scope="module")
+def program_logs(tmp_path_factory):
+    """From a process of their own: the search has a deadline, and pytest's heap is huge."""
+    folder = tmp_path_factory.mktemp("keepers")
+    logs = {key: str(folder / f"{number}.jsonl") for number, key in enumerate(PROGRAMS)}
+    jobs = json.dumps([(logs[key], text_of(program)) for key, program in PROGRAMS.items()])
+    subprocess.run([sys.executable, "-c", RECORD_EACH], input=jobs, text=True, check=True)
+    return logs
+
+
 @pytest.mark.parametrize(("keeper", "kind"), PROGRAMS)
-def test_a_keeper_is_named_with_its_kind_and_its_storing_line(keeper, kind, path):
-    text = PRELUDE + textwrap.dedent(PROGRAMS[keeper, kind])
-    line = 1 + next(n for n, words in enumerate(text.splitlines()) if "# stores" in words)
-    with record(path):
-        exec(compile(text, "program.py", "exec"), {"__name__": __name__})
-    found = keepers(path)[-1]
+def test_a_keeper_is_named_with_its_kind_and_its_storing_line(keeper, kind, program_logs):
+    lines = text_of(PROGRAMS[keeper, kind]).splitlines()
+    line = 1 + next(n for n, words in enumerate(lines) if "# stores" in words)
+    found = keepers(Path(program_logs[keeper, kind]))[-1]
     assert (found["keeper"], found["kinds"][0]) == (keeper, kind)
     assert found["stored_at"] == f"program.py:{line}"
 

@@ -422,4 +422,5 @@ def test_a_snapshot_shows_itself_in_a_notebook(tab, folder, small_log):
     cell = folder / "cell.html"
     cell.write_text(f"<meta charset=utf-8>{replay(small_log)._repr_html_()}", "utf-8")
     with visiting(tab, cell.as_uri()) as page:
-        assert "4,096 bytes" in page.frame_locator("iframe").locator("#total").inner_text()
+        total = page.frame_locator("iframe").locator("#total:not(:empty)")  # waits until drawn
+        assert "4,096 bytes" in total.inner_text()

@@ -21,6 +21,7 @@ class Blocks(NamedTuple):
     name: str
     spans: list[tuple[float, float]]
     segments: int | None = None  # where they are groups of a sequence's single layers
+    are_single_layers: bool = False
 
 
 def ways_to_divide(recorded: Recorded) -> list[Blocks]:
@@ -47,7 +48,8 @@ def _by_scope(forward: Lives, depth: int) -> Iterator[Blocks]:
         sizes[fold_index(prefix)] += total(lives)
     name = ", ".join(family for family, _ in sizes.most_common())
     name = "of the model" if name == "*" else name
-    yield Blocks(name, [(lives[0].start, lives[-1].start) for _, lives in calls])
+    spans = [(lives[0].start, lives[-1].start) for _, lives in calls]
+    yield Blocks(name, spans, are_single_layers=not composite)
     if len(sizes) == 1 and not composite:
         yield from _in_segments(name, calls)
 

@@ -40,7 +40,8 @@ def _sharded(devices: int, recorded: Recorded, lives: Lives) -> Lives:
     ways = ways_to_divide(recorded)
     if not ways:
         return result
-    spans = max(ways, key=lambda way: len(way.spans) * (way.segments is None)).spans
+    whole = (way for way in ways if way.segments is None)
+    spans = max(whole, key=lambda way: (not way.are_single_layers, len(way.spans))).spans
     counts = {each: len({_unit(each, life) for life in parameters} - {""}) for each in _NUMBERED}
     pattern = min(counts, key=lambda each: abs(counts[each] - len(spans)))
     units: Counter[str] = Counter()

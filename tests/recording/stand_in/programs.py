@@ -1,6 +1,7 @@
 """Records a few programs on the stand-in and on the CPU. Takes the library and a folder."""
 
 import sys
+import time
 import types
 
 import torch
@@ -61,3 +62,6 @@ if __name__ == "__main__":
             model, x = Net().to(device), torch.ones(3, 4).to(device).requires_grad_()
             with streamprof.record(f"{folder}/{program.__name__}.{device}.jsonl"):
                 program(model, x)
+    # The backward thread lets go of Python objects after `backward` has returned, and aborts the
+    # process if the interpreter has begun to shut down by then.
+    time.sleep(1)
