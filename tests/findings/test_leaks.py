@@ -569,3 +569,11 @@ def test_a_clean_up_right_after_the_last_round_hides_no_leak():
         story.free(*hidden)
     story.free(*kept)
     assert [finding.bytes_per_step for finding in story.findings("leak")] == [8 * KIB]
+
+
+def test_tensors_that_come_and_go_at_one_instant_are_no_leak():
+    story = Story(marks=False)
+    story.free(*[story.new(8) for _ in range(200)])
+    for event in story.events:
+        event.t = 0
+    assert story.findings("leak") == []

@@ -117,6 +117,7 @@ class UnmarkedGrowth:
 
     def _swing(self, series: Series) -> int:
         swing = min(self._floor.swing(a[0], b[1]) for a, b in pairwise(_checkpoints(series)))
+        swing *= series.span > 0  # within one instant, frees may have come after all of it
         others_came = series.serials >= 2 * len(series.tensors)
         return (
             max(swing, round(series.rate()))
