@@ -1,4 +1,4 @@
-"""Models that the estimators were not written for, each with a batch size."""
+"""Further models for options.py, each with a batch size."""
 
 import peft
 import torch
