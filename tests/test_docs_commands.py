@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 from itertools import pairwise
 from pathlib import Path
@@ -86,7 +85,7 @@ def run(arguments):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert any("serving at" in line for line in server.stderr)
         if arguments[0] == "report":
-            server.send_signal(signal.SIGINT)
+            server.terminate()
         return Outcome(server.wait(120), "", "")
 
 
