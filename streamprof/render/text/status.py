@@ -6,7 +6,7 @@ from streamprof.snapshot.status import Activity, State
 
 
 def _ago(seconds: float) -> str:
-    return format_time(round(seconds) * SECOND) if seconds >= 0.5 else "0 s"
+    return format_time(round(seconds) * SECOND) if seconds > 0.5 else "0 s"
 
 
 def age_words(activity: Activity) -> str:
