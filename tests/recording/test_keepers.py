@@ -15,6 +15,8 @@ import pytest
 from streamprof.recording import record, step
 from tests.recording.recorded import nn, records_of, torch
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 PRELUDE = """
 import collections, dataclasses, functools, queue, threading, torch
 from torch import nn

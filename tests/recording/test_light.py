@@ -12,6 +12,8 @@ from streamprof.recording import record, step
 from tests.recording.recorded import nn, records_of, torch
 from tests.support import cli, cli_process
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 OUTPUT_BYTES = 256 * 256 * 4
 
 LATE_LEAK = """
