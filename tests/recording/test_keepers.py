@@ -333,3 +333,20 @@ def test_healthy_training_is_not_searched(path, monkeypatch):
             loss.backward()
             optimizer.step()
     assert records_of(path, "anomaly") == []
+
+
+def test_building_a_deep_model_is_not_searched(path, monkeypatch):
+    monkeypatch.setattr("streamprof.recording.torch.keepers.watch.find_paths", None)
+    with record(path):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(40)))
+        for _ in range(4):
+            model(torch.ones(4)).sum().backward()
+    assert records_of(path, "anomaly") == []
+
+
+def test_a_loop_that_builds_a_model_each_time_is_searched(path):
+    kept = []
+    with record(path):
+        for _ in range(20):
+            kept.append(nn.Linear(4, 4)(torch.ones(4)).detach())
+    assert {each["keeper"] for each in keepers(path)} == {"kept"}

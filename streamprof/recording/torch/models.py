@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import gc
 import itertools
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, distributed
@@ -198,14 +200,26 @@ def _unwrapped(module: Module) -> Module:
 
 def instances(*kinds: type) -> list[Any]:
     """By the ids of their classes: `isinstance` would wake lazy proxies, and takes far longer."""
-    classes, pending = set(), list(kinds)
+    classes, objects = _with_subclasses(*kinds), gc.get_objects()
+    return list(itertools.compress(objects, map(classes.__contains__, map(id, map(type, objects)))))
+
+
+def is_building_a_module() -> bool:
+    """Whether this thread is in the constructor of one."""
+    constructors = (vars(kind).get("__init__") for kind in _with_subclasses(Module).values())
+    codes = {id(each.__code__) for each in constructors if type(each) is FunctionType}
+    return any(id(frame.f_code) in codes for frame, _ in traceback.walk_stack(None))
+
+
+def _with_subclasses(*kinds: type) -> dict[int, type]:
+    """By id, since a class's own hash may be the program's code."""
+    classes, pending = {}, list(kinds)
     while pending:
         kind = pending.pop()
         if id(kind) not in classes:
-            classes.add(id(kind))
+            classes[id(kind)] = kind
             pending += type.__subclasses__(kind)
-    objects = gc.get_objects()
-    return list(itertools.compress(objects, map(classes.__contains__, map(id, map(type, objects)))))
+    return classes
 
 
 def _is_distributed() -> bool:

@@ -34,7 +34,7 @@ from streamprof.recording.torch.census import take_census
 from streamprof.recording.torch.devices import Gpus, out_of_memory, tensor_behind
 from streamprof.recording.torch.keepers.piles import Bar
 from streamprof.recording.torch.keepers.watch import KeeperWatch
-from streamprof.recording.torch.models import Models
+from streamprof.recording.torch.models import Models, is_building_a_module
 from streamprof.recording.torch.nodes import NodeSites
 from streamprof.recording.torch.roles import KV_CACHE
 from streamprof.recording.torch.shapes import describe
@@ -71,6 +71,7 @@ class Tracer:
         self.models = Models(self.storages)
         self.sites = Sites(journal, self._module_path, self._label_inputs)
         self.keepers = KeeperWatch(journal, self.storages, bar)
+        self.keepers.is_setting_up = lambda: not self.passes and is_building_a_module()
         self.operators = self.passes = 0
         self.logs_operators = True  # and the uses of tensors
         self._pass = self.sites.current_pass

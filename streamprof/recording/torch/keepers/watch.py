@@ -34,6 +34,7 @@ class KeeperWatch:
         self._trace: StoreTrace | None = None
         self._trace_until = 0
         self.on_found: Callable[[list[Holding]], None] = lambda found: None
+        self.is_setting_up: Callable[[], bool] = lambda: False
         self.is_told: Callable[[str], bool] = lambda name: False  # with more than we know
 
     def end_round(self, ends_step: bool = False) -> None:
@@ -53,7 +54,12 @@ class KeeperWatch:
             piles, self._high = list(self._high), {}
             for pile in piles:
                 pile.prune()
-            self.search([pile for pile in piles if pile.is_high()])
+            piles = [pile for pile in piles if pile.is_high()]
+            if piles and self.is_setting_up():  # layer after layer looks like a leak
+                for pile in piles:
+                    pile.raise_bar(was_explained=True)
+            else:
+                self.search(piles)
 
     def pause(self) -> None:
         self._high.clear()
