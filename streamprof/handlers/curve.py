@@ -11,23 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from streamprof.base.integers import packed
 from streamprof.ledger.resolution import Resolution
 from streamprof.snapshot.history import Timeline
 
 BUCKETS = 1024
-_INT64 = "n" if struct.calcsize("n") == 8 else "q"  # the first converts much faster
 
 Ints = NDArray[np.int64]
 
 
 def int_array(values: Sequence[int]) -> Ints:
     """Several times as fast as `np.array` on a list of Python integers."""
-    layout = struct.Struct(f"{len(values)}{_INT64}")
     try:
-        packed = layout.pack(*values)
+        numbers = packed(values)
     except struct.error:  # an address above 2^63 keeps its bits
-        packed = layout.pack(*(value - 2**64 if value >= 2**63 else value for value in values))
-    return np.frombuffer(packed, np.int64)
+        numbers = packed([value - 2**64 if value >= 2**63 else value for value in values])
+    return np.frombuffer(numbers, np.int64)
 
 
 def joined(*tables: Iterable[Any]) -> list[Any]:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from streamprof.base.integers import packed
+
 _INT, _TEXT = pa.int64(), pa.dictionary(pa.int32(), pa.string())  # stored as plain strings
 _RUN = {"rank": _INT, "file": _TEXT}
 
@@ -36,13 +38,12 @@ _NULL = {pa.int64(): -(2**63), pa.uint64(): 2**64 - 1}
 
 def packed_integers(values: Sequence[int | None], *, signed: bool = True) -> bytes:
     """A log's ids and steps may be of any size. What does not fit becomes null."""
-    layout = struct.Struct(f"{len(values)}{'q' if signed else 'Q'}")
     try:
-        return layout.pack(*values)
+        return packed(values, signed=signed)
     except struct.error:
         null = _NULL[pa.int64() if signed else pa.uint64()]
-        fitting = (null if v is None or (signed and abs(v) >= 2**63) else v for v in values)
-        return layout.pack(*fitting)
+        fitting = [null if v is None or (signed and abs(v) >= 2**63) else v for v in values]
+        return packed(fitting, signed=signed)
 
 
 def array_of(values: Any, type: pa.DataType) -> pa.Array:

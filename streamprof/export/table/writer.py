@@ -1,6 +1,9 @@
 """Writes the file that `readers/table/layout.py` describes, from front to back."""
 
 import zlib
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any
 
 import msgspec
@@ -14,6 +17,7 @@ from streamprof.readers.table.layout import FOOTER_KEY, Attachment, Footer, Repa
 from streamprof.snapshot import Snapshot
 
 GROUP_BYTES = 2**23  # of rows in memory; about 60,000
+_TASKS_AHEAD = 2
 
 _RISING = {"id", "t", "born_t", "freed_t", "born_order", "freed_order", "start_t", "start_order"}
 _LONG = {"forms", "others"}
@@ -31,7 +35,10 @@ def _encodings(schema: pa.Schema) -> dict[str, Any]:
 
 
 class TableWriter:
-    """Use it in a `with` block, and call `finish` once all is there."""
+    """Use it in a `with` block, and call `finish` once all is there.
+
+    Arrow encodes without Python's lock, so a thread does that while the replay goes on.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._sink = pa.PythonFile(file, "w")
@@ -40,12 +47,24 @@ class TableWriter:
         )
         self._rows: list[pa.Table] = []
         self._bytes = 0
+        self._thread = ThreadPoolExecutor(1)
+        self._tasks: deque[Future[None]] = deque()
 
     def __enter__(self) -> "TableWriter":
         return self
 
     def __exit__(self, *failure: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
         self._parquet.close()
+
+    def _later(self, task: Callable[..., None], *arguments: object) -> None:
+        self._wait(until=_TASKS_AHEAD)
+        self._tasks.append(self._thread.submit(task, *arguments))
+
+    def _wait(self, until: int = 0) -> None:
+        """Raises what the thread has met, such as a full disk."""
+        while len(self._tasks) > until:
+            self._tasks.popleft().result()
 
     def add_rows(self, rows: pa.Table) -> None:
         self._rows.append(rows)
@@ -55,24 +74,34 @@ class TableWriter:
 
     def _write_group(self) -> None:
         if self._rows:
-            self._parquet.write_table(pa.concat_tables(self._rows).unify_dictionaries())
+            self._later(
+                self._parquet.write_table, pa.concat_tables(self._rows).unify_dictionaries()
+            )
         self._rows, self._bytes = [], 0
 
     def attach(self, content: bytes) -> Attachment:
+        self._wait()
+        return self._write_attachment(content)
+
+    def _write_attachment(self, content: bytes) -> Attachment:
         offset = self._sink.tell()
         self._sink.write(content)
         return Attachment(offset, len(content), zlib.crc32(content))
 
     def attach_piece(self, run: Run, table: str, piece: pa.Table) -> None:
+        self._later(self._write_piece, piece, run.tables.setdefault(table, []))
+
+    def _write_piece(self, piece: pa.Table, places: list[Attachment]) -> None:
         buffer = pa.BufferOutputStream()
         pq.write_table(piece, buffer, **_encodings(piece.schema))
-        run.tables.setdefault(table, []).append(self.attach(buffer.getvalue().to_pybytes()))
+        places.append(self._write_attachment(buffer.getvalue().to_pybytes()))
 
     def attach_document(self, run: Run, name: str, document: object) -> None:
         run.documents[name] = self.attach(zstd_module().compress(dump_json(document)))
 
     def finish(self, runs: list[Run], result: Snapshot | Tally, worst: int = 0) -> None:
         self._write_group()
+        self._wait()
         repairs = Repairs(result.complete, result.anomalies, result.warnings)
         footer = msgspec.json.encode(Footer(runs=runs, worst=worst, repairs=repairs))
         self._parquet.add_key_value_metadata({FOOTER_KEY: footer})

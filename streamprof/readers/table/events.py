@@ -14,11 +14,12 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from streamprof.base.integers import packed
 from streamprof.events import Event, TensorDeclare, TensorProduce, TensorRelease
 from streamprof.events.quick import PlainProduce
 from streamprof.readers.log import LogDecoder
 
-PIECE_EVENTS = 2**16
+PIECE_EVENTS = 2**18
 PIECE_TEXT = 2**22
 
 _NUMBERS = ("form", "t", "id", "addr")
@@ -68,9 +69,9 @@ class Packer:
                 numbers += _OWN_ROW
                 others.append(e)
         try:
-            self._numbers += struct.Struct(f"{len(numbers)}q").pack(*numbers)
+            self._numbers += packed(numbers)
         except struct.error:  # only a line can hold an id beyond 64 bits
-            self._numbers += struct.pack("4q", *_OWN_ROW) * len(events)
+            self._numbers += packed(_OWN_ROW) * len(events)
             others = [e.in_full() if type(e) is PlainProduce else e for e in events]
         self._lines += _ENCODER.encode_lines(others)
 
