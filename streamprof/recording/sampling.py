@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import deque
 from time import perf_counter, process_time
 
-SHARE_OF_TIME = 0.01  # for samples, counts and searches; readings take up to half as much again
+# For samples, counts and searches; readings take as much again. The hooks of a step, and having a
+# thread at all, cost a program of tiny steps most of another hundredth.
+SHARE_OF_TIME = 0.005
 FREE_SECONDS = 1.5
 BYTES_PER_TICK = 3500  # with a reading's own lines, under 4 KiB
 FREE_BYTES = 2**20
@@ -13,6 +15,7 @@ ROUTINE_SECONDS = 30.0
 
 _COUNT_SECONDS = 10.0  # between routine counts, which may take a third of the time budget
 _FREE_READING_SECONDS = 0.3
+_CLOCK_SECONDS = 0.2  # between looks at the process's time, which take a system call
 _SETTLING = 4  # readings; growth is a rise in the lowest of so many
 _LEAST_GROWTH = 2**18
 _LEAST_NEW_HIGH = 1.02
@@ -29,11 +32,14 @@ class Budget:
         self.sample_seconds = 0.0  # of the last sample
         self.sample_bytes = 0
         self._began = perf_counter(), process_time()
+        self._passed = self._worked = 0.0
 
     @property
     def _run_seconds(self) -> float:
         """Time in which the program waited for a processor earns nothing."""
-        return min(perf_counter() - self._began[0], process_time() - self._began[1])
+        if (passed := perf_counter() - self._began[0]) > self._passed + _CLOCK_SECONDS:
+            self._passed, self._worked = passed, process_time() - self._began[1]
+        return min(self._passed, self._worked)
 
     @property
     def _seconds_left(self) -> float:
@@ -44,8 +50,7 @@ class Budget:
         return BYTES_PER_TICK * self.ticks - self.bytes
 
     def allows_reading(self) -> bool:
-        earned = SHARE_OF_TIME / 2 * self._run_seconds
-        return self.reading_seconds < _FREE_READING_SECONDS + earned
+        return self.reading_seconds < _FREE_READING_SECONDS + SHARE_OF_TIME * self._run_seconds
 
     def allows_look(self, is_urgent: bool) -> bool:
         return self._seconds_left > (-FREE_SECONDS if is_urgent else 0)

@@ -267,6 +267,11 @@ class LightRecorder(Recorder):
     def _is_stalled(self) -> bool:
         return perf_counter() - self._last_step > max(STALL_SECONDS, 5 * self._longest_step)
 
+    def _idle_seconds(self) -> float:
+        """Steps that come do this thread's work."""
+        is_needed = self._sample is not None or self._is_stalled()
+        return super()._idle_seconds() * (1 if is_needed else 5)
+
     def _when_idle(self, tracer: Tracer) -> None:
         is_stalled = self._is_stalled()
         if not self._listens:

@@ -239,8 +239,11 @@ class Recorder:
         self._observe(lambda tracer: tracer.resized(storage))
 
     def _run_beside(self) -> None:
-        while not self._finished.wait(IDLE_FLUSH_SECONDS):
+        while not self._finished.wait(self._idle_seconds()):
             self._observe(self._when_idle)
+
+    def _idle_seconds(self) -> float:
+        return IDLE_FLUSH_SECONDS
 
     def _when_idle(self, tracer: Tracer) -> None:
         """A release is written with the next operator; this covers a program that pauses."""
