@@ -6,7 +6,7 @@ higher peak or for the end, to learn `at_peak`.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from operator import attrgetter
 from typing import Any
 
@@ -28,40 +28,40 @@ _AT_PEAK = TENSORS.get_field_index("at_peak")
 
 
 class _Gathered:
-    """Tensors that differ only in numbers have one form, and only the first of each is kept.
+    """Tensors that differ only in numbers and scope have one form. Only its first is kept.
 
     Keeping them all would push the next ones out of the processor's cache, and triple the time.
     """
 
     def __init__(self) -> None:
         self.forms: list[Tensor] = []
+        self.scopes: dict[str, int] = defaultdict(count().__next__)
         self._codes: dict[object, int] = {}
         self._numbers = bytearray()
         self._addresses = bytearray()
 
     def add(self, tensors: list[Tensor]) -> None:
-        codes = self._codes
+        codes, scopes = self._codes, self.scopes
         numbers: list[int | None] = []
         for tensor in tensors:
             e: Any = tensor.event
             declared = tensor.declaration
-            form = (type(e) is PlainProduce and e.form) or (
-                tensor.account, tensor.size, e.name, e.op, e.stack, e.dtype, e.shape, e.stream,
-                e.preexisting,
+            key: object = (type(e) is PlainProduce and e.form) or (
+                tensor.account.device, tensor.size, e.name, e.op, e.stack, e.dtype, e.shape,
+                e.stream, e.category, e.preexisting,
             )  # fmt: skip
-            if declared is None:
-                key: object = (form, tensor.scope, e.category)
-            else:
-                key = (form, tensor.scope, e.category, declared.name, declared.category)
+            if declared is not None:  # a late one may have taken the event's category away
+                key = (key, e.category, declared.name, declared.category)
             if (code := codes.get(key)) is None:
                 code = codes[key] = len(codes)
                 self.forms.append(tensor)
-            numbers += (tensor.serial, tensor.freed_after, code, e.id, e.t, tensor.ended)
+            scope = scopes[tensor.scope]
+            numbers += (tensor.serial, tensor.freed_after, code, scope, e.id, e.t, tensor.ended)
         self._numbers += packed_integers(numbers)
         self._addresses += packed_integers([tensor.address for tensor in tensors], signed=False)
 
     def numbers(self) -> Ints:
-        return np.frombuffer(self._numbers, np.int64).reshape(-1, 6).T.copy()
+        return np.frombuffer(self._numbers, np.int64).reshape(-1, 7).T.copy()
 
     def addresses(self) -> Any:
         return np.frombuffer(self._addresses, np.uint64)
@@ -79,10 +79,11 @@ class RowMaker:
     def take_freed(self) -> Iterator[pa.Table]:
         """Call it after each batch of events. Now and then, it gives the rows that are final."""
         moments = self._moments
-        self._gathered.add(moments.just_freed)
+        gathered = self._gathered
+        gathered.add(moments.just_freed)
         moments.frees += len(moments.just_freed)
         moments.just_freed.clear()
-        if moments.length >= STRETCH or len(self._gathered.forms) >= MAX_FORMS:
+        if moments.length >= STRETCH or len(gathered.forms) + len(gathered.scopes) >= MAX_FORMS:
             yield from self._end_stretch()
 
     def _end_stretch(self) -> Iterator[pa.Table]:
@@ -129,13 +130,13 @@ class RowMaker:
         return rows if final.all() else rows.filter(final)
 
     def _rows(self, gathered: _Gathered, numbers: Ints, ending: dict[str, Any]) -> pa.Table:
-        serials, _, codes, ids, born, freed = numbers
+        serials, _, codes, scopes, ids, born, freed = numbers
         forms, form_of = gathered.forms, pa.array(codes)
         shared = {
             "device": [form.device.name for form in forms],
             "size": [form.size for form in forms],
             "line": [self._live.stacks.line(form.event.stack) for form in forms],
-            **{name: list(map(attrgetter(name), forms)) for name in ("name", "category", "scope")},
+            **{name: list(map(attrgetter(name), forms)) for name in ("name", "category")},
             **{
                 name: [getattr(form.event, name) for form in forms]
                 for name in ("op", "dtype", "shape", "stack", "stream")
@@ -145,6 +146,7 @@ class RowMaker:
             name: array_of(values, TENSORS.field(name).type).take(form_of)
             for name, values in shared.items()
         }
+        columns["scope"] = array_of(gathered.scopes, TENSORS.field("scope").type).take(scopes)
         columns["born_order"], columns["born_step"] = self._moments.births(serials)
         columns |= {"id": ids, "born_t": born, "freed_t": freed, "addr": gathered.addresses()}
         return table_of(TENSORS, columns | ending)
