@@ -12,7 +12,7 @@ from streamprof.ledger.live import LiveState
 from streamprof.ledger.stacks import StackTable
 from streamprof.ledger.tensor import DeviceState
 from streamprof.snapshot import Snapshot
-from streamprof.snapshot.findings import Check, Finding, Moment
+from streamprof.snapshot.findings import Check, Finding
 
 SITES_SHOWN = 3
 LEAST_SAVING = 0.04  # of the peak
@@ -93,7 +93,6 @@ def _finding(
     gradients = sum(tensor.size for tensor in tensors if tensor.category == "gradient")
     largest, last_use = max(saving.idle, key=lambda pair: pair[0].size)
     scope, line = saving.site or (None, None)
-    at = saving.at
     return Finding(
         "held_too_long",
         device.name,
@@ -109,7 +108,7 @@ def _finding(
         cause="gradients" if 2 * gradients > idle else "reference" if saving.site else "many_sites",
         callers=callers(largest, stacks),
         last_use=last_use,
-        next_peak=Moment(at.event.t, at.step, at.scope) if saved < idle else None,
+        next_peak=saving.at if saved < idle else None,
     )
 
 

@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamprof.handlers.curve import Ints, int_array
+from streamprof.base.integers import packed
+from streamprof.handlers.curve import Ints
 from streamprof.ledger.tensor import Tensor
+from streamprof.snapshot.findings import Moment
 
 MAX_SETS = 2**15
 _SERIAL_BITS = 48
@@ -39,21 +41,46 @@ class Idle(NamedTuple):
         return idle
 
 
+class Births:
+    """Allocations, as columns. Thousands of dead tensors would crowd the processor's cache."""
+
+    def __init__(self) -> None:
+        self._serials, self._levels, self._times = bytearray(), bytearray(), bytearray()
+        self._steps: list[int | None] = []
+        self._scopes: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def add(self, tensors: list[Tensor], levels: list[int]) -> None:
+        self._levels += packed(levels)
+        self._serials += packed([tensor.serial for tensor in tensors])
+        self._times += packed([tensor.event.t for tensor in tensors])
+        self._steps += [tensor.step for tensor in tensors]
+        self._scopes += [tensor.scope for tensor in tensors]
+
+    def serials_and_levels(self) -> tuple[Ints, Ints]:
+        return np.frombuffer(self._serials, np.int64), np.frombuffer(self._levels, np.int64)
+
+    def moment(self, row: int) -> Moment:
+        return Moment(memoryview(self._times).cast("q")[row], self._steps[row], self._scopes[row])
+
+
 class WhatIfs:
     def __init__(self) -> None:
         self._keys: Ints = np.zeros(0, np.int64)  # of each stretch's highest moment, in order
         self._levels: Ints = np.zeros(0, np.int64)
-        self._tensors: dict[int, Tensor] = {}  # whose allocations those moments are, by serial
+        self._moments: dict[int, Moment] = {}  # when and where those were, by serial
         self._sets = 0
         self._peak = self._peak_serial = -1  # as it really was
 
-    def extend(self, born: list[Tensor], levels: Ints, sets: int, idle: Idle, cuts: Ints) -> None:
+    def extend(self, born: Births, sets: int, idle: Idle, cuts: Ints) -> None:
         """Takes the births since the last call, what was freed since, and the cuts of now."""
         if self._peak >= 0:  # a new set has lowered nothing so far
             new = np.arange(self._sets, sets)
             self._add(keys(new, self._peak_serial), np.full(len(new), self._peak))
         self._sets = sets
-        serials = int_array([tensor.serial for tensor in born])
+        serials, levels = born.serials_and_levels()
         if born:
             self._add_highest(serials, levels, np.concatenate((idle.after, idle.until, cuts)))
             if levels.max() > self._peak:
@@ -66,9 +93,10 @@ class WhatIfs:
         self._keys, self._levels = self._keys[kept], self._levels[kept]
 
         cited = list({*(self._keys & _SERIAL).tolist(), self._peak_serial})
-        rows, older = serials.searchsorted(cited).tolist(), self._tensors
-        self._tensors = {
-            serial: older.get(serial) or born[row] for serial, row in zip(cited, rows, strict=True)
+        rows, older = serials.searchsorted(cited).tolist(), self._moments
+        self._moments = {
+            serial: older.get(serial) or born.moment(row)
+            for serial, row in zip(cited, rows, strict=True)
         }
 
     def _add(self, moments: Ints, levels: Ints) -> None:
@@ -85,13 +113,13 @@ class WhatIfs:
         highest = _highest_within(levels, starts[spans], ends[spans])
         self._add(keys(rows[spans] >> _SERIAL_BITS, serials[highest]), levels[highest])
 
-    def peaks(self, sets: Ints, last_uses: Ints, sizes: Ints) -> list[tuple[int, Tensor]]:
-        """Each set's peak and who makes it, if these live tensors were not used again."""
+    def peaks(self, sets: Ints, last_uses: Ints, sizes: Ints) -> list[tuple[int, Moment]]:
+        """Each set's peak and when it comes, if these live tensors were not used again."""
         gone = Idle(keys(sets, last_uses), keys(sets, _SERIAL), sizes)
         levels = self._levels - gone.bytes_at(self._keys)
         rows = _first_highest(levels, self._keys >> _SERIAL_BITS)
-        tensors = map(self._tensors.__getitem__, (self._keys[rows] & _SERIAL).tolist())
-        return list(zip(levels[rows].tolist(), tensors, strict=True))
+        moments = map(self._moments.__getitem__, (self._keys[rows] & _SERIAL).tolist())
+        return list(zip(levels[rows].tolist(), moments, strict=True))
 
 
 def _first_highest(values: Ints, groups: Ints) -> Ints:

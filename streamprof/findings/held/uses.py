@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from streamprof.events import OutOfMemory
-from streamprof.findings.held.idle import MAX_SETS, Idle, WhatIfs, keys
+from streamprof.findings.held.idle import MAX_SETS, Births, Idle, WhatIfs, keys
 from streamprof.handlers.curve import Ints, int_array
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import DeviceState, ScopeAccount, Tensor
+from streamprof.snapshot.findings import Moment
 
 BIRTHS_AT_ONCE = 16384  # at least; and no fewer than are live, since those are walked each time
 _STATE = frozenset({"parameter", "buffer", "optimizer"})
@@ -24,7 +25,7 @@ class Saving(NamedTuple):
     site: tuple[str, str] | None  # scope and line
     idle: list[tuple[Tensor, int]]  # at the peak, each with the time of its last use
     peak: int
-    at: Tensor  # whose allocation would make that peak
+    at: Moment  # of that peak
 
 
 class _Suspect(NamedTuple):
@@ -59,14 +60,12 @@ class DeviceUses:
 
         self._serial = 0  # up to which `_what_ifs` knows
         self._waiting: dict[int, _Suspect] = {}  # those that were live then, by serial
-        self._born: list[Tensor] = []
-        self._levels: list[int] = []
+        self._born = Births()
         self._idled: list[int] = []  # site, serials of the last use and the free, and size of each
 
     def take_batch(self) -> None:
         device = self._device
-        self._born += device.born
-        self._levels += device.levels
+        self._born.add(device.born, device.levels)
         for tensor, freed in device.idled:
             if (use := tensor.last_use) and self._is_followed(tensor, use[0]):
                 self._idled += (self._site(tensor), use[0], freed, tensor.size)
@@ -103,12 +102,11 @@ class DeviceUses:
         cuts = [value for each in self._waiting.values() for value in (each.site, each.serial)]
         self._what_ifs.extend(
             self._born,
-            int_array(self._levels),
             len(self._sites) + 1,
             Idle(keys(sites, used), keys(sites, freed), sizes),
             keys(*_also_in_all(cuts, 2)),
         )
-        self._born, self._levels, self._idled = [], [], []
+        self._born, self._idled = Births(), []
 
     def savings(self, *, run_is_over: bool) -> Iterator[Saving]:
         """One for each set that had idle tensors at the peak."""
@@ -141,7 +139,8 @@ class DeviceUses:
             peak, at = peaks[number]
             without_them = device.peak_bytes - sum(tensor.size for tensor, _ in tensors)
             if peak <= without_them:
-                peak, at = without_them, peak_tensor
+                peak = without_them
+                at = Moment(peak_tensor.event.t, peak_tensor.step, peak_tensor.scope)
             yield Saving(sites[number], tensors, peak, at)
 
 
