@@ -37,7 +37,9 @@ def lag(url):
 def watch(folder, seconds):
     command = [*STREAMPROF, "tail", folder, "--serve", "--port", "0"]
     tail = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    os.sched_setaffinity(tail.pid, {min(os.sched_getaffinity(0))})
+    own, *others = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(tail.pid, {own})
+    os.sched_setaffinity(0, others or {own})  # for the writer and the browser
     url = tail.stderr.readline().split()[-1]
     length = str(seconds + WARM_UP_SECONDS + 5)
     writer = subprocess.Popen([sys.executable, WRITER, folder, str(RANKS), length])

@@ -27,6 +27,7 @@ _JOB_CHANGES = 64_000  # shared by all other ranks
 _FORGET_SECONDS = 10.0  # after a page last asked
 _FIRST_WAIT_SECONDS = 1.5
 _WORK_SHARE = 1 / 5  # of the tail's time, for taking reports and drawing them up
+_PRESSED_SECONDS = 4.0  # for which a report may wait while reading hardly keeps up
 
 
 class Source(NamedTuple):
@@ -98,9 +99,9 @@ class OpenReports:
         elif isinstance(result, Ranks):
             files = {printable(rank.file): followed.file_of(rank) for rank in result.ranks}
             sources: Sources = {key: Source(str(f.path), f.follower) for key, f in files.items()}
-            self._attend(sources, final=final)
+            self._attend(sources, final=final, delay=_PRESSED_SECONDS * followed.is_pressed)
 
-    def _attend(self, sources: Sources, *, final: bool) -> None:
+    def _attend(self, sources: Sources, *, final: bool, delay: float = 0.0) -> None:
         with self._attending:
             now = time.monotonic()
             for key, asked in list(self._asked.items()):
@@ -109,7 +110,7 @@ class OpenReports:
             self._editions = {k: each for k, each in self._editions.items() if k in self._asked}
             self._sources, self._is_final = sources, final
             share = min(_JOB_CHANGES // max(len(sources), 1), OPEN_CHANGES)
-            is_due, began = final or now >= self._due, time.thread_time()
+            is_due, began = final or now >= self._due + delay, time.thread_time()
             drawing = sum(edition.seconds for edition in self._editions.values())
             for key, source in sources.items():
                 if source.follower:

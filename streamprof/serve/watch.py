@@ -15,7 +15,7 @@ from streamprof.pipeline.driver import Periodic
 from streamprof.pipeline.follow.alerts import Alert, Alerts
 from streamprof.pipeline.follow.job import JobFollower
 from streamprof.pipeline.follow.log import Follower
-from streamprof.pipeline.follow.loop import run_tail
+from streamprof.pipeline.follow.loop import TICK_SECONDS, run_tail
 from streamprof.pipeline.questions import new_collector
 from streamprof.render.svg.job import ranks_svg
 from streamprof.render.text.live_job import show_job
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from streamprof.serve.dashboard import Dashboard
 
 _SETTLING_SECONDS = 1.0  # a state that is over sooner is not worth a line or a file
+_SERVED_TICK_SECONDS = 0.3  # a job's bytes cost far less to renew than its findings
 
 Result = Snapshot | Ranks
 
@@ -84,6 +85,12 @@ class Watch:
         alerts_of: Callable[..., Iterable[Alert]],
     ) -> None:
         began, shown = time.monotonic(), None
+        refreshed = began
+
+        def renewed(*, refresh: bool = True) -> Result:
+            nonlocal refreshed
+            refreshed = time.monotonic() if refresh else refreshed
+            return followed.result(refresh=refresh)
 
         def alert(result: Result) -> None:
             if self.on_alert:
@@ -96,7 +103,7 @@ class Watch:
 
         def publish() -> None:
             nonlocal shown
-            result = followed.result()
+            result = renewed()
             shown = _states(result)
             attend(result)
             self._publish(result, view, numbered=self.every is not None)
@@ -106,10 +113,11 @@ class Watch:
 
         def tick() -> None:
             nonlocal shown
-            result = followed.result(refresh=self.on_alert is not None)
+            is_old = time.monotonic() - refreshed >= TICK_SECONDS
+            result = renewed(refresh=self.on_alert is not None and is_old)
             attend(result)
             if _states(result) != shown and time.monotonic() - began >= _SETTLING_SECONDS:
-                result = followed.result()
+                result = renewed()
                 shown = _states(result)
                 self._publish(result, view, numbered=False)
             else:
@@ -127,8 +135,10 @@ class Watch:
             self._write(result, numbered=False, running=False)
             alert(result)
 
+        is_served_job = self.dashboard is not None and isinstance(followed, JobFollower)
+        tick_seconds = _SERVED_TICK_SECONDS if is_served_job else TICK_SECONDS
         self.was_interrupted = run_tail(
-            followed, publish, tick, conclude, self.every or 1.0, self.idle_timeout
+            followed, publish, tick, conclude, self.every or 1.0, self.idle_timeout, tick_seconds
         )
 
     def _publish(self, result: Result, view: LiveView, *, numbered: bool) -> None:

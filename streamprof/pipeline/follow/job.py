@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
@@ -25,8 +26,9 @@ SCAN_SECONDS = 0.5
 GRACE_SECONDS = 3.0  # for a late file, where no header says how many ranks there are
 RESTART_SECONDS = 10.0  # for a launcher to start a failed job again
 GONE_SECONDS = 1.5  # a log that is missing for less may only be rotating
-_ROUND_SECONDS = 0.25  # for all ranks' turns, and again for their digests
+_ROUND_SECONDS = 0.25  # for all ranks' turns; digests get what those leave
 _LEAST_TURN = 0.002
+_LEAST_DIGEST_SECONDS = 0.04
 
 
 def _allow_many_files() -> None:
@@ -64,25 +66,40 @@ class JobFollower:
         self._files: dict[str, FollowedFile] = {}  # by the name to show
         self._next_scan = self._last_news = time.monotonic()
         self._stopping = self._scanned_last = False
+        self._turns: deque[str] = deque()  # that are left of this round
+        self._round_began = self._round_seconds = 0.0  # the length is the last whole round's
         _allow_many_files()
         if not self._scan():
             notify(f"waiting for logs in {location}")
 
     def poll(self) -> bool:
-        """Gives each rank a turn. Says whether anything came."""
+        """Gives each rank a turn. Says whether anything came.
+
+        A long round is broken off, so that what it has read is shown, and goes on at the next call.
+        """
         news = False
         if not self._scanned_last and (self._stopping or time.monotonic() >= self._next_scan):
             self._scanned_last = self._stopping
             news = self._scan()
-        behind = sum(bool(f.follower and f.follower.is_behind) for f in self._files.values())
-        turn = max(_ROUND_SECONDS / (behind + 4), _LEAST_TURN)
-        for file in self._files.values():
-            news |= self._read(file, turn)
+        news |= self._take_turns()
         if news:
             self._last_news = time.monotonic()
         elif not self._stopping and self._job_over():
             self.stop()
         self.ended = self._scanned_last and not any(f.follower for f in self._files.values())
+        return news
+
+    def _take_turns(self) -> bool:
+        began, news = time.monotonic(), False
+        if not self._turns:
+            self._turns, self._round_began = deque(self._files), began
+        behind = sum(bool(f.follower and f.follower.is_behind) for f in self._files.values())
+        turn = max(_ROUND_SECONDS / (behind + 4), _LEAST_TURN)
+        while self._turns and not (news and time.monotonic() - began > _ROUND_SECONDS):
+            if file := self._files.get(self._turns.popleft()):
+                news |= self._read(file, turn)
+        if not self._turns:
+            self._round_seconds = time.monotonic() - self._round_began
         return news
 
     def stop(self) -> None:
@@ -96,7 +113,14 @@ class JobFollower:
 
     @property
     def is_behind(self) -> bool:
+        if self._turns or self._round_seconds > _ROUND_SECONDS:  # more has come meanwhile
+            return True
         return any(file.follower and file.follower.is_behind for file in self._files.values())
+
+    @property
+    def is_pressed(self) -> bool:
+        """Reading hardly keeps up, so other work should wait."""
+        return self._round_seconds > 2 * _ROUND_SECONDS
 
     def edition(self) -> object:
         """It differs whenever there is something new to show."""
@@ -110,7 +134,8 @@ class JobFollower:
         Findings and curves are renewed a few ranks at a time, so that reading keeps up.
         """
         stale = [file for file in self._files.values() if file.is_stale]
-        deadline = time.monotonic() + _ROUND_SECONDS * refresh
+        seconds = max(_ROUND_SECONDS - self._round_seconds, _LEAST_DIGEST_SECONDS)
+        deadline = time.monotonic() + seconds * refresh
         for file in sorted(stale, key=lambda file: file.digested_at):
             if file.needs_digest or time.monotonic() < deadline:
                 file.digest()

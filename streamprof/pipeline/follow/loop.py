@@ -44,10 +44,11 @@ def run_tail(
     publish_final: Callable[[], None],
     interval: float,
     idle_timeout: float | None,
+    tick_seconds: float = TICK_SECONDS,
 ) -> bool:
     """Publishes at most once in `interval` seconds, and only when there is news.
 
-    It ticks once in each second without that. Says whether a signal stopped it.
+    It ticks after `tick_seconds` without that. Says whether a signal stopped it.
     """
     interrupted = threading.Event()
 
@@ -71,10 +72,10 @@ def run_tail(
                 publish()
                 # However slow a snapshot is, reading gets at least half of the time.
                 due = now + max(interval, 2 * (time.monotonic() - now))
-                tick_due, published = time.monotonic() + TICK_SECONDS, followed.edition()
+                tick_due, published = time.monotonic() + tick_seconds, followed.edition()
             elif now >= tick_due:
                 tick()
-                tick_due = now + max(TICK_SECONDS, 2 * (time.monotonic() - now))
+                tick_due = now + max(tick_seconds, 2 * (time.monotonic() - now))
             elif not (news and followed.is_behind):
                 time.sleep(min(POLL_SECONDS, due - now) if due > now else POLL_SECONDS)
         publish_final()

@@ -33,9 +33,10 @@ def _levels(rank: Rank, span: int) -> Levels:
         first, last = (
             np.clip(t * COLUMNS / span, 0, COLUMNS - 1).astype(int) for t in (starts, ends)
         )
+        highs = np.array(curve.max, float)
         # A bucket may cover many columns, and a column many buckets.
         for step in range(int((last - first).max()) + 1):
-            np.fmax.at(levels, np.minimum(first + step, last), curve.max)
+            np.fmax.at(levels, np.minimum(first + step, last), highs)
     return levels
 
 
