@@ -158,3 +158,18 @@ def test_an_idle_job_ends_with_the_table_and_an_empty_one_with_a_line(tmp_path):
 @pytest.mark.parametrize("flags", [("--every-events", 5), ("--hparam", "a=1")])
 def test_options_that_would_do_nothing_are_wrong_usage(tmp_path, flags):
     assert cli("tail", tmp_path, *flags).status == 2
+
+
+def test_a_round_that_is_broken_off_goes_on_with_the_next_rank(tmp_path, follow, monkeypatch):
+    monkeypatch.setattr("streamprof.pipeline.follow.job._ROUND_SECONDS", 0)
+    monkeypatch.setattr("streamprof.pipeline.follow.job._LEAST_TURN", 60)
+    for rank in range(3):
+        tensor = {"ev": "produce", "t": 1, "id": 1, "size": rank + 1}
+        append(tmp_path / f"rank{rank}.jsonl", [tensor])
+    job = follow(tmp_path)
+
+    def peaks_after_a_poll():
+        job.poll()
+        return [row.peak_bytes for row in job.result().ranks]
+
+    assert [peaks_after_a_poll() for _ in range(3)] == [[1], [1, 2], [1, 2, 3]]
