@@ -173,3 +173,7 @@ def test_a_round_that_is_broken_off_goes_on_with_the_next_rank(tmp_path, follow,
         return [row.peak_bytes for row in job.result().ranks]
 
     assert [peaks_after_a_poll() for _ in range(3)] == [[1], [1, 2], [1, 2, 3]]
+
+    # An idle timeout must not take the quiet rest of a round for a quiet job.
+    append(tmp_path / "rank0.jsonl", [{"ev": "release", "t": 2, "id": 1}])
+    assert [job.poll() for _ in range(3)] == [True, True, False]

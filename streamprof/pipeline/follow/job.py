@@ -91,6 +91,7 @@ class JobFollower:
 
     def _take_turns(self) -> bool:
         began, news = time.monotonic(), False
+        had_news = bool(self._turns)  # only such a round is broken off
         if not self._turns:
             self._turns, self._round_began = deque(self._files), began
         behind = sum(bool(f.follower and f.follower.is_behind) for f in self._files.values())
@@ -100,7 +101,7 @@ class JobFollower:
                 news |= self._read(file, turn)
         if not self._turns:
             self._round_seconds = time.monotonic() - self._round_began
-        return news
+        return news or had_news
 
     def stop(self) -> None:
         """Safe in a signal handler. Each rank is told at its next turn."""
