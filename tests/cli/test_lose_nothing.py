@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -94,8 +95,10 @@ def test_a_signal_during_an_export_leaves_no_temporary_file(log, tmp_path, numbe
         process.stdin.write(log.read_bytes())
         process.stdin.flush()
         wait_for(lambda: list(tmp_path.glob(".streamprof-*")))
+        time.sleep(1)
+        os.write(process.stdin.fileno(), b"\n")  # it wakes to less than a block, and to the signal
         process.send_signal(number)
-        assert (process.wait(), process.stderr.read()) == (-number, b"")
+        assert (process.wait(60), process.stderr.read()) == (-number, b"")
     assert (sorted(tmp_path.iterdir()), output.read_text()) == ([log, output], "earlier")
 
 

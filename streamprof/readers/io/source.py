@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from streamprof.base.errors import InputError
 from streamprof.base.files import scratch_file
@@ -100,10 +101,20 @@ class Source:
         return bytes(content)
 
 
-def _raw_blocks(file: IO[bytes], name: str, size: int | None, progress: Progress | None) -> Blocks:
+def _next_block(file: BufferedReader) -> bytes:
+    """`read` would wait on a quiet pipe for the rest of a block, with a signal left unhandled."""
+    block = file.read1(BLOCK_BYTES)
+    while 0 < len(block) < BLOCK_BYTES and (more := file.read1(BLOCK_BYTES - len(block))):
+        block += more
+    return block
+
+
+def _raw_blocks(
+    file: BufferedReader, name: str, size: int | None, progress: Progress | None
+) -> Blocks:
     done = 0
     try:
-        while block := file.read(BLOCK_BYTES):
+        while block := _next_block(file):
             done += len(block)
             if progress:
                 progress(done, size)
@@ -116,10 +127,9 @@ def _raw_blocks(file: IO[bytes], name: str, size: int | None, progress: Progress
 def open_source(path: str | os.PathLike[str], progress: Progress | None = None) -> Iterator[Source]:
     """Opens a file, or standard input for `-`."""
     with ExitStack() as stack:
-        file: IO[bytes]
         name = display_name(path)
         if str(path) == STDIN:
-            file, size = sys.stdin.buffer, None
+            file, size = cast(BufferedReader, sys.stdin.buffer), None
         else:
             try:
                 file = stack.enter_context(Path(path).open("rb"))
