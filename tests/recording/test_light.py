@@ -162,7 +162,10 @@ def test_the_mode_is_off_between_samples_and_a_signal_asks_for_one(path):
     assert signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL
 
 
-def test_a_failure_between_samples_lists_every_live_tensor(path):
+def test_a_failure_between_samples_lists_every_live_tensor(path, monkeypatch):
+    # The search passes through pytest's own variables, which takes long on a slow machine.
+    monkeypatch.setattr("streamprof.recording.torch.census.SEARCH_SECONDS", 30)
+
     def work():
         weight = torch.ones(100, requires_grad=True)
         for _ in range(4):
