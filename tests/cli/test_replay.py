@@ -91,6 +91,7 @@ def test_a_write_that_fails_midway_is_one_line(tmp_path, log):
     outcome = cli_process(
         *("replay", log, "-o", tmp_path / "out"),
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # or Python would leave cut .pyc files
     )
     assert "cannot write" in outcome.error
     assert list((tmp_path / "out").iterdir()) == []

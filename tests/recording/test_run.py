@@ -187,7 +187,8 @@ print(sum(batch.sum().item() for batch in loader))
 @posix_only
 def test_a_log_that_fills_up_costs_one_warning(script):
     program = """
-import resource, torch
+import resource, sys, torch
+sys.dont_write_bytecode = True
 resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
 print(sum(torch.ones(3).sum().item() for _ in range(100)))
 """
