@@ -183,6 +183,50 @@ def test_a_failure_between_samples_lists_every_live_tensor(path, monkeypatch):
     assert failure["live"]["by_name"]["loss.grad_fn"] == 400 + 8  # and the factor
 
 
+def too_much():
+    return torch.empty(2**60, dtype=torch.uint8)
+
+
+@pytest.mark.skipif(not hasattr(sys, "monitoring"), reason="needs Python 3.12")
+def test_failures_that_the_program_catches_are_listed_before_its_handler_runs(path, monkeypatch):
+    monkeypatch.setattr("streamprof.recording.torch.census.SEARCH_SECONDS", 30)
+
+    def attempt(count):
+        batches = [torch.ones(1000) for _ in range(count)]
+        try:
+            return too_much(), batches
+        except RuntimeError as error:
+            batches.clear()
+            raise RuntimeError(f"no room: {error}") from error
+
+    with record(path, light=True):
+        for _ in range(4):
+            step()
+        for count in (7, 3):
+            with pytest.raises(RuntimeError, match="no room"):
+                attempt(count)
+        with pytest.raises(RuntimeError, match="size"):
+            torch.ones(2) + torch.ones(3)
+    failures = cli("replay", path, "--json").json["devices"]["cpu"]["ooms"]
+    assert [each["live"]["by_name"]["batches[*]"] for each in failures] == [7 * 4000, 3 * 4000]
+    assert all(each["line"].endswith("(too_much)") for each in failures)
+    assert "streamprof" not in map(sys.monitoring.get_tool, range(6))
+
+
+@pytest.mark.parametrize("steps", [1, 4], ids=["in a sample", "between samples"])
+def test_a_failure_that_leaves_the_backward_pass_and_the_recording_is_logged_once(steps, path):
+    def work():
+        for _ in range(steps):
+            step()
+        weight = torch.ones(3, requires_grad=True)
+        weight.register_hook(lambda _: too_much())
+        weight.sum().backward()
+
+    with pytest.raises(RuntimeError, match="allocate"), record(path, light=True):
+        work()
+    assert [failure["size"] for failure in records_of(path, "oom")] == [2**60]
+
+
 def test_cudas_own_call_lists_them_though_the_program_catches_the_exception(path, monkeypatch):
     observers = []
     monkeypatch.setattr("streamprof.recording.torch.devices._failure_listeners", [])

@@ -16,6 +16,7 @@ from streamprof.recording.sampling import Schedule
 from streamprof.recording.torch.calls import raising_frame
 from streamprof.recording.torch.census import name_by_variables, tensor_bytes
 from streamprof.recording.torch.devices import ProcessMemory, listen_for_failures, out_of_memory
+from streamprof.recording.torch.failures import native_errors
 from streamprof.recording.torch.keepers.piles import Bar, piles_by_size
 from streamprof.recording.torch.keepers.scales import Scales
 from streamprof.recording.torch.nudges import USERS_SIGNAL, Nudges, handling
@@ -76,6 +77,7 @@ class LightRecorder(Recorder):
         super().start()
         self._undo.enter_context(self._nudges.listening())
         self._undo.enter_context(handling(USERS_SIGNAL, self._asked))
+        self._undo.enter_context(native_errors(self._raised))
 
     # On the program's threads
 
@@ -136,7 +138,14 @@ class LightRecorder(Recorder):
         if error is None or self._mode.tracer:
             super()._failed(error)
         elif event := out_of_memory(error, "cpu"):
-            self._observe(lambda tracer: self._explain(tracer, event, raising_frame(error)))
+            frame = raising_frame(error)
+            self._observe(lambda t: t.has_logged(event) or self._explain(t, event, frame))
+
+    def _raised(self, error: BaseException) -> None:
+        """The exception is new, so only CUDA's own call can have told of it."""
+        if not self._mode.tracer and (event := out_of_memory(error, "cpu")):
+            frame = raising_frame(error)
+            self._observe(lambda t: t.was_announced(event) or self._explain(t, event, frame))
 
     @never_compiled
     def _cuda_failed(self, index: int, size: int, free: int) -> None:
@@ -234,8 +243,6 @@ class LightRecorder(Recorder):
         self._budget.seconds += thread_time() - began
 
     def _explain(self, tracer: Tracer, event: OutOfMemory, innermost: FrameType | None) -> None:
-        if event.message and tracer.has_logged(event):
-            return
         began = thread_time()
         self._failures += 1
         if not self.steps.begun and self._steps_ended:

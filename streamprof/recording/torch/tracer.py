@@ -201,11 +201,14 @@ class Tracer:
         self.log_failure(event, sys._getframe() if attempt else raising_frame(error))
 
     def has_logged(self, event: OutOfMemory) -> bool:
-        """Whether it is the last failure again, on its way out. CUDA's own call has no text."""
+        """Whether it is the last failure again, on its way out."""
         last = self._last_failure
-        if last is None or last.message is not None:
-            return last is not None and last.message == event.message
-        return last.device == event.device
+        return last is not None and (last.message == event.message or self.was_announced(event))
+
+    def was_announced(self, event: OutOfMemory) -> bool:
+        """By CUDA's own call, which has no text."""
+        last = self._last_failure
+        return last is not None and last.message is None and last.device == event.device
 
     def log_failure(self, event: OutOfMemory, innermost: FrameType | None) -> None:
         self.storages.release_dead()
