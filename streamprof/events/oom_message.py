@@ -24,19 +24,16 @@ _INDEX = re.compile(
 _CONTINUED = re.compile(
     r"Currently allocated +:|Requested +:|Device limit +:|Free \(according|PyTorch limit| {8}: \d"
 )
-_FIGURES = {
-    name: re.compile(wordings.replace("#", _SIZE), re.IGNORECASE | re.DOTALL)
-    for name, wordings in {
-        "size": "tried to allocate #|Requested +: #",
-        "capacity": "total capaci?ty of #|# total capacity|Device limit +: #",
-        "device_free": r"of which # ?is free|# free[;)]|Free \(according to \w+\): #",
-        "allocated": "# is allocated by PyTorch|# already allocated|Currently allocated +: #",
-        "reserved": "# reserved in total|MPS allocated: #",
-        "cached": r"# is reserved by PyTorch but unallocated|# cached\)",
-        "private": "# allocated in private pools",
-        "limit": r"# allowed;|max allowed: #|memory fraction\).{0,200}?  : #",
-        "process": "this process has #",
-    }.items()
+_FIGURES = {  # compiled when needed, since every command imports this module
+    "size": "tried to allocate #|Requested +: #",
+    "capacity": "total capaci?ty of #|# total capacity|Device limit +: #",
+    "device_free": r"of which # ?is free|# free[;)]|Free \(according to \w+\): #",
+    "allocated": "# is allocated by PyTorch|# already allocated|Currently allocated +: #",
+    "reserved": "# reserved in total|MPS allocated: #",
+    "cached": r"# is reserved by PyTorch but unallocated|# cached\)",
+    "private": "# allocated in private pools",
+    "limit": r"# allowed;|max allowed: #|memory fraction\).{0,200}?  : #",
+    "process": "this process has #",
 }
 _PROCESS = re.compile(rf"Process \d+ has {_SIZE}")
 _DEVICES = {"CUDA": "cuda", "HIP": "cuda"}  # PyTorch's users know ROCm's devices as cuda too
@@ -89,7 +86,10 @@ def find_ooms(text: str) -> Iterator[tuple[int, OomMessage]]:
 
 
 def _message(text: str, backend: str) -> OomMessage:
-    figures = {name: _bytes(pattern.search(text)) for name, pattern in _FIGURES.items()}
+    figures = {
+        name: _bytes(re.search(wordings.replace("#", _SIZE), text, re.IGNORECASE | re.DOTALL))
+        for name, wordings in _FIGURES.items()
+    }
     cached, allocated = figures.pop("cached"), figures["allocated"]
     if cached is not None and allocated is not None:
         figures["reserved"] = min(allocated + cached, INT64_MAX)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from streamprof.base.errors import OutputError
 from streamprof.base.files import dump_json, is_our_result, write_atomically, writing
-from streamprof.render.svg.flow import snapshot_svg
 from streamprof.snapshot import Snapshot
 
 _NUMBERED = re.compile(r"snapshot-(\d{6,})\.(?:json|svg)")
@@ -42,6 +41,8 @@ class SnapshotFolder:
             raise OutputError(f"{path} is not streamprof's; move it, or choose another folder")
 
     def write(self, snapshot: Snapshot, *, numbered: bool) -> None:
+        from streamprof.render.svg.flow import snapshot_svg  # most replays draw nothing
+
         self.write_pair(snapshot_svg(snapshot), snapshot, numbered=numbered)
 
     def write_pair(self, picture: str, document: object, *, numbered: bool) -> None:

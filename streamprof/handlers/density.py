@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamprof.handlers.curve import elapsed, joined, shift_to_fit
+from streamprof.handlers.curve import elapsed, shift_to_fit
 from streamprof.ledger.resolution import Resolution
 from streamprof.snapshot.history import Density
 
 ROWS = 256
 COLUMNS = 512
 LEVELS = 8
-_BOXES_AT_ONCE = 8192  # NumPy needs this many to be worth calling
+_BOXES_AT_ONCE = 2**15  # NumPy needs this many to be worth calling
 
 Unsigned = NDArray[np.uint64]
 Floats = NDArray[np.float64]
@@ -32,8 +32,11 @@ class Boxes(NamedTuple):
     start: NDArray[np.int64]
     end: NDArray[np.int64]
 
-    def where(self, keep: NDArray[np.bool_] | NDArray[np.intp]) -> "Boxes":
-        return Boxes(self.address[keep], self.size[keep], self.start[keep], self.end[keep])
+    @classmethod
+    def of(cls, table: Unsigned) -> "Boxes":
+        """From a row of those four numbers for each."""
+        address, size, start, end = table.view(np.int64).T.copy()
+        return cls(address.view(np.uint64), size, start, end)
 
 
 def _touched_cells(first: Unsigned, last: Unsigned, rows: int) -> Unsigned | None:
@@ -60,7 +63,7 @@ class DensityGrid:
         # Differences along both axes, so that a box of any size touches only its corners.
         self._corners: Floats = np.zeros((0, 0))
         self._narrow: Floats = np.zeros((0, 0))  # differences along the addresses only
-        self._waiting: list[Boxes] = []
+        self._waiting: list[Unsigned] = []
         self._waiting_count = 0
         self.count = 0
 
@@ -70,9 +73,10 @@ class DensityGrid:
         twin._corners, twin._narrow, twin._waiting = self._corners.copy(), self._narrow.copy(), []
         return twin
 
-    def add(self, boxes: Boxes) -> None:
-        self._waiting.append(boxes)
-        self._waiting_count += len(boxes.size)
+    def add(self, table: Unsigned) -> None:
+        """Takes rows as `Boxes.of` does."""
+        self._waiting.append(table)
+        self._waiting_count += len(table)
         most = self._resolution.entries(_BOXES_AT_ONCE)
         if self._waiting_count >= most or len(self._waiting) >= most // 32:
             self._fold()
@@ -90,11 +94,12 @@ class DensityGrid:
         if self._rows != self._resolution.along(ROWS):
             self._coarsen()
         waiting, self._waiting, self._waiting_count = self._waiting, [], 0
-        if not any(part.size.any() for part in waiting):
+        if not waiting:
             return
-        boxes = Boxes(*joined(*waiting))
-        if not boxes.size.all():
-            boxes = boxes.where(boxes.size > 0)
+        table = np.concatenate(waiting)
+        boxes = Boxes.of(table.compress(table[:, 1] > 0, axis=0))
+        if not len(boxes.size):
+            return
         if not self.count:
             self._corners, self._narrow = np.zeros((2, self._rows + 2, self._columns + 2))
         self.count += len(boxes.size)

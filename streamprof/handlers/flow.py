@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamprof.handlers.chunks import ChunkFeed, Placed, chunk_of
-from streamprof.handlers.curve import int_array, joined
+from streamprof.handlers.curve import int_array
 from streamprof.handlers.density import Boxes, DensityGrid
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
@@ -39,8 +39,8 @@ class _Lane:
         # Those that may yet be drawn exactly. Keeping the tensors themselves would pin small
         # objects all over Python's heap, which slows every later allocation.
         self.encoded: list[bytes] = []
-        self._boxes: list[Boxes] = []
-        self._least_area = 1.0
+        self._boxes = bytearray()  # of those
+        self._too_small = 0  # an area
 
     @property
     def most(self) -> int:
@@ -52,31 +52,32 @@ class _Lane:
         return twin
 
     def add(self, placed: Placed) -> None:
-        address, size, start, end = int_array(placed.boxes).reshape(-1, 4).T
-        boxes = Boxes(address.view(np.uint64), size, start, end)
-        large = _area(boxes) >= self._least_area
-        rows = large.nonzero()[0]
-        most = self.most
-        if len(rows) > most:
-            rows = rows[_ranking(boxes.where(rows))]
-            large[rows[most:]] = False
-            rows = rows[:most]
+        table = int_array(placed.boxes).view(np.uint64).reshape(-1, 4)
+        # In integers: on some Xeons, wide floating point slows the core for the whole next batch.
+        rows = (table[:, 1] > self._too_small // (table[:, 3] - table[:, 2] + 1)).nonzero()[0]
         if len(rows):
+            most = self.most
+            if len(rows) > most:
+                rows = rows[_ranking(Boxes.of(table[rows]))[:most]]
             self.encoded += [marshal.dumps(placed.facts(row), 2) for row in rows.tolist()]
-            self._boxes.append(boxes.where(rows))
-            boxes = boxes._replace(size=np.where(large, 0, size))  # the grid passes over those
-        self.grid.add(boxes)
-        if len(self.encoded) > most * 1.3 or len(self._boxes) > most // 8:
-            self._keep(most)
+            self._boxes += table.take(rows, axis=0).data
+            table = table.copy()
+            table[:, 1][rows] = 0  # the grid passes over those
+        self.grid.add(table)
+        if len(self.encoded) > self.most * 1.3:
+            self._keep(self.most)
 
     def _keep(self, count: int) -> None:
-        boxes = Boxes(*joined(*self._boxes))
-        order = _ranking(boxes)
-        self.grid.add(boxes.where(order[count:]))
+        table = np.frombuffer(self._boxes, np.uint64).reshape(-1, 4)
+        order = _ranking(Boxes.of(table))
+        self.grid.add(table[order[count:]])
         self.encoded = [self.encoded[row] for row in order[:count].tolist()]
-        self._boxes = [boxes.where(order[:count])]
+        kept = table[order[:count]]
+        self._boxes = bytearray(kept)
         if len(self.encoded) == self.most:
-            self._least_area = _area(self._boxes[0])[-1]
+            # Just below the least, since the ranking rounds.
+            least = _area(Boxes.of(kept[-1:]))[0] * (1 - 2**-40)
+            self._too_small = min(int(least), 2**64 - 1)
 
     def chunks(self, count: int) -> list[Chunk]:
         if self.encoded:
