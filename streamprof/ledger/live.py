@@ -124,9 +124,10 @@ class LiveState(Handler):
         waiting, retiring, retired = self.names.waiting, self.names.retiring, self.names.retired
         innermost, no_scope = self.scopes.innermost, self.scopes.root
         now, slice_end, saw_use = clock.now, self._slice_end, self.saw_use
-        new_tensor = self.compactor.new_tensor
+        new_tensor, serial, tid = self.compactor.new_tensor, self.serial, 0
+        place: str | None = None  # the device for which `home` holds, until a scope may change
         clock.events += len(events)
-        is_followed = any(kind in dispatch for kind in _BOOKED_KINDS)
+        is_followed = not dispatch.keys().isdisjoint(_BOOKED_KINDS)
         for event in self._announced(events, dispatch) if is_followed else events:
             kind = type(event)
             if kind is PlainProduce or kind is TensorProduce:
@@ -138,12 +139,14 @@ class LiveState(Handler):
                 declaration = waiting.pop(tensor_id, None)
                 if declaration is None and (retiring or tensor_id in retired):
                     declaration = self.names.recall(tensor_id)
-                node, name = innermost.get(event.tid, no_scope), event.device
-                if kind is TensorProduce:
-                    node, name = self._home(event, node)
-                account = node.accounts.get(name) or self._open_account(node, name)
-                self.serial = serial = self.serial + 1
-                size, device, code = event.size, account.device, 0
+                if event.device is not place or event.tid != tid or kind is TensorProduce:
+                    place = name = event.device
+                    node = innermost.get(tid := event.tid, no_scope)
+                    if kind is TensorProduce:
+                        place, (node, name) = None, self._home(event, node)
+                    home = node.accounts.get(name) or self._open_account(node, name)
+                self.serial = serial = serial + 1
+                size, device, code = event.size, home.device, 0
                 category = event.category
                 if category or (declaration is not None and (category := declaration.category)):
                     code = categories.get(category) or self._category_code(category)
@@ -154,7 +157,7 @@ class LiveState(Handler):
                     event.addr,
                     serial,
                     node.path,
-                    account,
+                    home,
                     self.step,
                     code,
                 )
@@ -169,9 +172,9 @@ class LiveState(Handler):
                         device.by_category[code] += size
                     except IndexError:
                         device.count_category(code, size)
-                account.live_bytes = held = account.live_bytes + size
-                if held > account.peak_bytes:
-                    account.peak_bytes = held
+                home.live_bytes = held = home.live_bytes + size
+                if held > home.peak_bytes:
+                    home.peak_bytes = held
                 device.live_bytes = total = device.live_bytes + size
                 if total > device.slice_high:
                     device.slice_high = total
@@ -205,7 +208,7 @@ class LiveState(Handler):
                     self._await_completion(freed)
                 if freed.holders and (freed := self._sharing.let_go(freed, now)) is None:
                     continue
-                freed.freed_after = self.serial
+                freed.freed_after = serial
                 size, address, account = freed.size, freed.address, freed.account
                 account.live_bytes -= size
                 device = account.device
@@ -220,8 +223,8 @@ class LiveState(Handler):
                 else:
                     device.finished.append(freed)
                     device.boxes += (address, size, freed.event.t, now)
-                if saw_use and freed.last_use is not None and freed.last_use[0] < self.serial:
-                    device.idled.append((freed, self.serial))
+                if saw_use and freed.last_use is not None and freed.last_use[0] < serial:
+                    device.idled.append((freed, serial))
                 if freed.serial <= self._settled_serial:
                     for listener in self.survivor_listeners:
                         listener.survivor_freed(freed)
@@ -256,7 +259,7 @@ class LiveState(Handler):
                 now = event.t if event.t >= now else self._advance(event, now)[0]
                 if not saw_use:
                     saw_use = self._begin_uses()
-                use = (self.serial, now, self.step)
+                use = (serial, now, self.step)
                 for tensor_id in event.ids:
                     if (used := tensors.get(tensor_id)) is not None:
                         # A view never has a use of its own.
@@ -272,7 +275,7 @@ class LiveState(Handler):
                     now = t if t >= now else self._advance(event, now)[0]
                     if kind in _DETAIL_KINDS and event.detail:
                         clock.events -= 1
-                clock.now = now
+                clock.now, place = now, None
                 if kind in dispatch:
                     dispatch[kind](event)
         clock.now = now
