@@ -137,15 +137,20 @@ class LightRecorder(Recorder):
     def _failed(self, error: BaseException | None) -> None:
         if error is None or self._mode.tracer:
             super()._failed(error)
-        elif event := out_of_memory(error, "cpu"):
-            frame = raising_frame(error)
-            self._observe(lambda t: t.has_logged(event) or self._explain(t, event, frame))
+        else:
+            self._explain_unless(Tracer.has_logged, error)
 
     def _raised(self, error: BaseException) -> None:
         """The exception is new, so only CUDA's own call can have told of it."""
-        if not self._mode.tracer and (event := out_of_memory(error, "cpu")):
-            frame = raising_frame(error)
-            self._observe(lambda t: t.was_announced(event) or self._explain(t, event, frame))
+        if not self._mode.tracer:
+            self._explain_unless(Tracer.was_announced, error)
+
+    def _explain_unless(
+        self, is_known: Callable[[Tracer, OutOfMemory], bool], error: BaseException
+    ) -> None:
+        event = out_of_memory(error, "cpu")
+        if event and not self._observe(lambda tracer: is_known(tracer, event)):
+            self._observe(lambda tracer: self._explain(tracer, event, raising_frame(error)))
 
     @never_compiled
     def _cuda_failed(self, index: int, size: int, free: int) -> None:
@@ -167,7 +172,7 @@ class LightRecorder(Recorder):
         super()._follow_operators(tracer)
         seconds = thread_time() - began
         self._sample = _Running(
-            reason, self._steps_ended, tracer.operators, tracer.passes, size, seconds
+            reason, self._steps_ended, tracer.operators, tracer.locator.passes, size, seconds
         )
         self._schedule.asked = None
 
@@ -285,7 +290,10 @@ class LightRecorder(Recorder):
             self._find_gpus(tracer)
         if (sample := self._sample) is not None:
             is_in_a_step = self.steps.begun and not (is_stalled and self._steps_ended)
-            operators, passes = tracer.operators - sample.operators, tracer.passes - sample.passes
+            operators, passes = (
+                tracer.operators - sample.operators,
+                tracer.locator.passes - sample.passes,
+            )
             is_enough = operators > _MOST_WITHOUT_STEPS or passes > _MOST_PASSES
             if operators > _MOST_OPERATORS or (is_enough and not is_in_a_step):
                 self._end_sample(tracer)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import weakref
 from collections.abc import Sequence
 from itertools import islice
 from time import perf_counter_ns
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,39 +15,32 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from streamprof.events import Operator, OutOfMemory, Phase, Step, TensorUse
+from streamprof.events import Operator, OutOfMemory, Step, TensorUse
 from streamprof.recording.log.file import EPOCH_OFFSET
 from streamprof.recording.log.journal import UNSTAMPED, Journal, ScopePath, thread_id
 from streamprof.recording.steps import StepCounter
 from streamprof.recording.torch.calls import (
-    NO_SCOPE,
     Attempt,
     Call,
     UserScope,
-    is_inside_a_function,
     raising_frame,
     tensors_in,
-    within,
 )
 from streamprof.recording.torch.census import take_census
 from streamprof.recording.torch.devices import Gpus, out_of_memory, tensor_behind
 from streamprof.recording.torch.keepers.piles import Bar
 from streamprof.recording.torch.keepers.watch import KeeperWatch
+from streamprof.recording.torch.locator import ACCUMULATE_GRAD, Locator
 from streamprof.recording.torch.models import Models, is_building_a_module
-from streamprof.recording.torch.nodes import NodeSites
-from streamprof.recording.torch.roles import KV_CACHE
 from streamprof.recording.torch.shapes import describe
-from streamprof.recording.torch.sites import ENGINE, Site, Sites
+from streamprof.recording.torch.sites import ENGINE, Sites
 from streamprof.recording.torch.storages import PLAIN_TYPES, Origin, Storages
 
 _current_node = torch._C._current_autograd_node
-_ACCUMULATE_GRAD: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _WRITING = frozenset(
     f"aten::{name}_" for name in ("add", "addcdiv", "addcmul", "div", "fill", "lerp", "mul", "zero")
 )
 _MOST_UNWRITTEN = 256  # events
-_OPTIMIZERS = os.path.join(os.path.dirname(torch.optim.__file__), "")
-_OPTIMIZER = ("optimizer",)
 
 
 class Tracer:
@@ -64,22 +56,27 @@ class Tracer:
     ) -> None:
         self._journal = journal
         self._steps = steps
-        self._user_scopes = scopes  # by thread
         self._has_devices = has_devices
         self.gpus = Gpus()
         self.storages = Storages(journal, self._found_device)
         self.models = Models(self.storages)
         self.sites = Sites(journal, self._module_path, self._label_inputs)
         self.keepers = KeeperWatch(journal, self.storages, bar)
-        self.keepers.is_setting_up = lambda: not self.passes and is_building_a_module()
-        self.operators = self.passes = 0
+        self.locator = locator = Locator(
+            journal,
+            self.sites,
+            self.storages,
+            self.models,
+            self.keepers,
+            steps,
+            scopes,
+            self.begin_step,
+        )
+        self.keepers.is_setting_up = lambda: not locator.passes and is_building_a_module()
+        self.operators = 0
         self.logs_operators = True  # and the uses of tensors
-        self._pass = self.sites.current_pass
-        self._phase = ""
+        self._nodes = locator.nodes
         self._before_optimizer = 0  # the last id
-        self._nodes = NodeSites(thread_id())
-        self._optimizer_call: Call | None = None
-        self._optimizer_code: CodeType | None = None
         self._last_failure: OutOfMemory | None = None
 
     def catch_up(self) -> None:
@@ -88,33 +85,28 @@ class Tracer:
         self.keepers.resume()
         if thread_id() == self._nodes.home:
             self._nodes.skip_unseen()
-        self._optimizer_call = None
+        self.locator.optimizer_call = None
 
     def pause(self) -> None:
         self._nodes.unmarked.clear()
         self.keepers.pause()
-        self._enter_phase("")
+        self.locator.enter_phase("")
 
     def before(self, caller: FrameType | None, args: Sequence[Any]) -> Call:
         storages, journal = self.storages, self._journal
         journal.t = EPOCH_OFFSET + perf_counter_ns()
         if storages.dead:
             storages.release_dead()
-        # Most of a step's operators are the optimizer's, and they all have one place.
-        call = self._optimizer_call
-        if call is None or caller is None or caller.f_code is not self._optimizer_code:
-            call = self._locate(caller)
+        call = self.locator.optimizer_call
+        if call is None or caller is None or caller.f_code is not self.locator.optimizer_code:
+            call = self.locator.locate(caller)
             if caller is not None and call.phase == "optimizer":
-                self._remember_optimizer(call, caller.f_code)
+                self.locator.remember_optimizer(call, caller.f_code)
         used = call.used = []
         for value in storages.sort_out(args, used):
             for tensor in tensors_in((value,)):
                 self._read(tensor, call)
         return call
-
-    def _remember_optimizer(self, call: Call, code: CodeType) -> None:
-        if code.co_filename.startswith(_OPTIMIZERS):
-            self._optimizer_call, self._optimizer_code = call, code
 
     def after(self, call: Call, name: str, args: Sequence[Any], result: Any, began: int) -> None:
         """A new tensor is written at once, in case this operator is the process's last."""
@@ -167,13 +159,13 @@ class Tracer:
         outputs = (result,) if type(result) is Tensor else tensors_in((result,))
         if all(map(storages.unchanged, outputs)):
             node = _current_node()
-            if type(node) is _ACCUMULATE_GRAD and self.sites.in_backward(caller) is ENGINE:
+            if type(node) is ACCUMULATE_GRAD and self.sites.in_backward(caller) is ENGINE:
                 # It keeps a gradient by detaching it.
                 self.models.label_gradient(node.variable, result, self.unseen())  # type: ignore[attr-defined]
             elif node is None and self._nodes.is_new_at_home():
-                self._locate(caller)
+                self.locator.locate(caller)
             return
-        call = self._locate(caller)
+        call = self.locator.locate(caller)
         call.used = []
         if name != "aten::lift_fresh":  # by which `torch.tensor` and `from_numpy` hand theirs in
             for tensor in tensors_in(args):
@@ -186,7 +178,7 @@ class Tracer:
 
     def resized(self, storage: UntypedStorage) -> None:
         self.storages.release_dead()
-        call = self._locate(sys._getframe())
+        call = self.locator.locate(sys._getframe())
         self.storages.resized(storage, self._origin(call, "resize_"))
         self._journal.flush()
 
@@ -215,7 +207,7 @@ class Tracer:
         if self._last_failure is None:  # programs that search for a batch size fail often
             self.models.label_all(self.unseen())
         self._last_failure = event
-        call = self._locate(innermost)
+        call = self.locator.locate(innermost)
         event.tid, event.stack = call.tid, self.sites.stack_of(call.site)
         self.report_counters()
         self._journal.add(event)
@@ -226,7 +218,7 @@ class Tracer:
         self.storages.release_dead()
         self.report_counters()
         self._steps.begun = True
-        self._optimizer_call = None  # in case the last one raised
+        self.locator.optimizer_call = None  # in case the last one raised
         self.keepers.end_round(ends_step=True)
         self._journal.add(Step(UNSTAMPED, self._steps.number))
 
@@ -244,12 +236,12 @@ class Tracer:
         self._before_optimizer = self.storages.last_id
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        self._optimizer_call = None
+        self.locator.optimizer_call = None
         self.models.label_optimizer(optimizer, self.unseen())
         for tracked in self.storages.born_after(self._before_optimizer):
             if tracked.category == "temporary":  # state that is nested, or kept elsewhere
                 self.storages.recategorize(tracked, "optimizer")
-        self._enter_phase("")
+        self.locator.enter_phase("")
 
     def report_counters(self) -> None:
         for event in self.gpus.readings():
@@ -258,80 +250,6 @@ class Tracer:
     def unseen(self) -> Origin:
         """For a tensor that is found by its role, though no operator of ours made it."""
         return Origin(thread_id())
-
-    def _locate(self, caller: FrameType | None) -> Call:
-        """Also opens the call's scope, and a step if one is due."""
-        call, self._optimizer_call = Call(), None
-        node = _current_node()
-        site = self.sites.at(caller) if node is None else self.sites.in_backward(caller)
-        call.tid = tid = thread_id()
-        call.parameter = None
-        nodes = self._nodes
-        if nodes.unmarked:
-            nodes.mark(tid)
-        tracked = nodes.is_new(tid)
-        # A closure turns gradients on again. Optimizers that work on `data` never turn them off.
-        in_optimizer = site.in_optimizer and (
-            not torch.is_grad_enabled() or (site.in_step_itself and not tracked and node is None)
-        )
-        role = site.role
-        if node is None or in_optimizer:
-            user = self._user_scopes.get(tid)
-            module = site.module
-            if in_optimizer:
-                is_named = user is not None and user.path[-1:] == _OPTIMIZER
-                module = () if is_named else _OPTIMIZER
-                call.category, call.phase = "temporary", "optimizer"
-            else:
-                call.phase = self._phase_outside_backward(tracked, module)
-                call.category = "activation" if tracked or module else None
-                if not self._steps.begun and self._begins_a_step(tracked, module):
-                    self.begin_step()
-                if not site.under_backward_call:
-                    self._count_round(site)
-            call.scope = module if user is None else within(user, module)
-        else:
-            site = self._locate_backward(call, site, node)
-        call.has_foreign_node = tracked and tid != nodes.home
-        if tracked and tid == nodes.home:
-            nodes.made_at_home(site)
-        call.name = None
-        # In training, what a cache holds is also saved for the backward pass.
-        if role is not None and not (role is KV_CACHE and tracked):
-            call.category, call.name = role
-        if call.phase != self._phase:
-            self._enter_phase(call.phase)
-        call.site = site
-        if call.scope != self._journal.open_scopes.get(tid):
-            self._journal.move_to(call.scope, tid)
-        return call
-
-    def _count_round(self, site: Site) -> None:
-        if site.module:
-            if self._pass is self.sites.current_pass:
-                return
-            self._pass = self.sites.current_pass
-            self.passes += 1
-            site = self._pass.site
-        if site.round == self.keepers.round:
-            self.keepers.end_round()
-        site.round = self.keepers.round
-
-    def _phase_outside_backward(self, tracked: bool, module: ScopePath) -> str:
-        enabled = torch.is_grad_enabled()
-        if not module:
-            if tracked:
-                return "forward"
-            return "evaluation" if not enabled and self._phase == "evaluation" else ""
-        current = self.sites.current_pass
-        if enabled or (current.is_training and is_inside_a_function()):
-            current.has_gradients = True
-        return "forward" if current.has_gradients else "evaluation"
-
-    def _enter_phase(self, phase: str) -> None:
-        if phase != self._phase:
-            self._phase = phase
-            self._journal.add(Phase(phase))
 
     def _label_inputs(self, values: Any, depth: int = 0) -> None:
         """What a model or a loss is given is an input, unless it has another role."""
@@ -343,34 +261,6 @@ class Tracer:
             elif depth < 3 and type(value) in (list, tuple, dict):
                 inner = value.values() if type(value) is dict else value
                 self._label_inputs(islice(inner, 64), depth + 1)
-
-    def _begins_a_step(self, tracked: bool, module: ScopePath) -> bool:
-        if self._steps.number:
-            return tracked or bool(module)
-        # A lone step that nothing ends would keep `diagnose` from finding the loop's period.
-        return tracked and self.models.has_optimizer
-
-    def _locate_backward(self, call: Call, site: Site, node: Any) -> Site:
-        """Blames the forward call that made the node, unless a checkpoint is running it again."""
-        call.category, call.phase = "temporary", "backward"
-        module = site.module
-        if module and torch.is_grad_enabled():
-            call.category = "activation"
-            if site.is_lineless and (maker := self._nodes.of(node)):
-                site = self.sites.recomputed(site, maker)
-        elif type(node) is _ACCUMULATE_GRAD:
-            parameter = node.variable  # type: ignore[attr-defined]
-            call.parameter = parameter if site is ENGINE else None  # and not in a hook
-            owner = self.storages.unchanged(parameter)
-            module = () if owner is None else owner.module
-            site = self.sites.at(sys._getframe())
-        else:
-            site = self._nodes.of(node) or self.sites.at(sys._getframe())
-            module = site.module
-        user = self._user_scopes.get(call.tid) or self._user_scopes.get(self._nodes.home, NO_SCOPE)
-        inner = module if user.path[-1:] == ("backward",) else ("backward", *module)
-        call.scope = user.path + inner
-        return site
 
     def _read(self, tensor: Tensor, call: Call) -> None:
         tracked = self.storages.unchanged(tensor)
