@@ -34,7 +34,7 @@ from streamprof.recording.torch.locator import ACCUMULATE_GRAD, Locator
 from streamprof.recording.torch.models import Models, is_building_a_module
 from streamprof.recording.torch.shapes import describe
 from streamprof.recording.torch.sites import ENGINE, Sites
-from streamprof.recording.torch.storages import PLAIN_TYPES, Origin, Storages
+from streamprof.recording.torch.storages import NO_TENSORS, PLAIN_TYPES, Origin, Storages
 
 _current_node = torch._C._current_autograd_node
 _WRITING = frozenset(
@@ -97,14 +97,19 @@ class Tracer:
         journal.t = EPOCH_OFFSET + perf_counter_ns()
         if storages.dead:
             storages.release_dead()
-        call = self.locator.optimizer_call
-        if call is None or caller is None or caller.f_code is not self.locator.optimizer_code:
-            call = self.locator.locate(caller)
+        locator = self.locator
+        call = locator.optimizer_call
+        if (
+            call is None
+            or caller is None
+            or caller.f_code.co_filename not in locator.optimizer_files
+        ):
+            call = locator.locate(caller)
             if caller is not None and call.phase == "optimizer":
-                self.locator.remember_optimizer(call, caller.f_code)
+                locator.remember_optimizer(call, caller.f_code)
         used = call.used = []
-        for value in storages.sort_out(args, used):
-            for tensor in tensors_in((value,)):
+        if others := storages.sort_out(args, used):
+            for tensor in tensors_in(others):
                 self._read(tensor, call)
         return call
 
@@ -115,27 +120,29 @@ class Tracer:
         last_id = storages.last_id
         if storages.dead:
             storages.release_dead()
-        outputs = (result,) if type(result) in PLAIN_TYPES else tensors_in((result,))
+        outputs: Sequence[Tensor] = ()
         if type(result) in PLAIN_TYPES and call.parameter is None:
+            outputs = (result,)
             if name not in _WRITING:  # or it has only written to its input
                 storages.track_result(result, self._origin(call, name))
-        else:
+        elif type(result) not in NO_TENSORS:
+            outputs = tensors_in((result,))
             self._produce(outputs, call, name)
         if "loss" in name and call.phase != "backward":
             self._label_inputs(args[1:2])
-        if call.used and self.logs_operators:
-            journal.append(TensorUse(journal.t, call.used))  # type: ignore[arg-type]
         if call.has_foreign_node:
             self._nodes.unmarked[call.tid] = [weakref.ref(each) for each in outputs], call.site
         self.operators += 1
+        events = journal.events
         if self.logs_operators:
-            event = Operator(
-                journal.t, name, None, None, call.tid, None, ended - began, ended - began
-            )
+            if call.used:
+                events.append(TensorUse(journal.t, call.used))  # type: ignore[arg-type]
+            took = ended - began
+            event = Operator(journal.t, name, None, None, call.tid, None, took, took)
             if call.phase != "optimizer":  # whose operators only repeat the parameters' shapes
                 describe(event, args, outputs)
-            journal.append(event)
-        if storages.last_id != last_id or len(journal.events) > _MOST_UNWRITTEN:
+            events.append(event)
+        if storages.last_id != last_id or len(events) > _MOST_UNWRITTEN:
             journal.flush()
 
     def after_alias(self, caller: FrameType | None) -> None:
