@@ -12,16 +12,9 @@ ADDRESS_LIMIT = 2**64
 
 def cut_texts(event: TensorProduce | TensorDeclare, anomalies: Anomalies) -> None:
     """A live tensor keeps its events, so their texts must be short."""
-    texts = [event.name, event.category]
-    if type(event) is TensorProduce:
-        texts += (event.op, event.dtype, event.device)
-    for text in texts:
-        if text and len(text) > MAX_NAME:
-            break
-    else:
-        return
-    for field, text in zip(("name", "category", "op", "dtype", "device"), texts, strict=False):
-        setattr(event, field, text and shorten(text, MAX_NAME))
+    for field in ("name", "category", "op", "dtype", "device"):
+        if text := getattr(event, field, None):
+            setattr(event, field, shorten(text, MAX_NAME))
     anomalies.note(f"Names over {MAX_NAME:,} characters are cut in the middle.")
 
 

@@ -319,7 +319,14 @@ class LiveState(Handler):
 
     def _home(self, event: TensorProduce, node: ScopeNode) -> tuple[ScopeNode, str]:
         """The scope and the device of a tensor whose thread is in `node`."""
-        cut_texts(event, self.anomalies)
+        if (
+            (event.name and len(event.name) > MAX_NAME)
+            or (event.category and len(event.category) > MAX_NAME)
+            or (event.op and len(event.op) > MAX_NAME)
+            or (event.dtype and len(event.dtype) > MAX_NAME)
+            or len(event.device) > MAX_NAME
+        ):
+            cut_texts(event, self.anomalies)
         if event.scope is not None:
             node = self.scopes.named(event.scope)
             event.scope = node.path  # one string for all, and within the limit

@@ -15,6 +15,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from streamprof.base.integers import packed
+
 RUN_ROWS = 2**16  # sorted in memory at a time
 CHUNK_ROWS = 2**13  # handed out at a time
 FAN_IN = 64  # runs merged at a time
@@ -24,14 +26,14 @@ Rows = NDArray[Any]
 
 
 def make_rows(dtype: np.dtype[Any], count: int, **columns: Any) -> Rows:
-    """A structured array from columns or single values. The other fields are zero."""
+    """A structured array from arrays, lists of integers or single values. The rest is zero."""
     rows = np.zeros(count, dtype)
     for name, column in columns.items():
-        rows[name] = np.fromiter(column, dtype[name]) if isinstance(column, list) else column
+        rows[name] = np.frombuffer(packed(column), np.int64) if isinstance(column, list) else column
     return rows
 
 
-def _append(file: IO[bytes], data: bytes) -> int:
+def _append(file: IO[bytes], data: bytes | memoryview) -> int:
     offset = file.seek(0, os.SEEK_END)
     file.write(data)
     return offset
@@ -82,13 +84,19 @@ class Sorter:
         # NumPy copies opaque rows whole, but structured ones field by field.
         opaque = np.concatenate([part.view(f"V{self._dtype.itemsize}") for part in parts])
         rows = opaque.view(self._dtype)
-        order = np.lexsort([rows[key] for key in reversed(self._keys)])
+        order = rows[self._keys[0]].argsort(kind="stable")
+        # The other keys matter only for the few rows that tie in the first.
+        first = rows[self._keys[0]][order]
+        ties = np.concatenate(([False], first[1:] == first[:-1], [False]))
+        places = np.flatnonzero(ties[1:] | ties[:-1])
+        tied = order[places]
+        order[places] = tied[np.lexsort([rows[key][tied] for key in reversed(self._keys)])]
         return opaque.take(order).view(self._dtype)
 
     def _written(self, chunks: Iterable[Rows]) -> _Run:
         offset, count = self._file.seek(0, os.SEEK_END), 0
         for rows in chunks:
-            _append(self._file, rows.tobytes())
+            _append(self._file, np.ascontiguousarray(rows).view(np.uint8).data)
             count += len(rows)
         return _Run(offset, count)
 

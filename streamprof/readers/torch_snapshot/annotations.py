@@ -78,7 +78,7 @@ def range_names(document: Document, surveys: Iterable[Survey], external: bool) -
     parsed = (_parse(document, *codes) for survey in surveys for codes in survey.marks)
     names: set[Any] = {each[0] for each in parsed if each}
     for table in document.rows.tables(document.annotations if external else ()):
-        names.update(document.memo.values[code] for code in np.unique(table["name"]).tolist())
+        names.update(document.memo.values[code] for code in set(table["name"].tolist()))
     return {name for name in names if isinstance(name, str)}
 
 

@@ -130,6 +130,8 @@ class Document:
             self._details.setdefault(anomaly, f" (the first: {detail})")
 
     def take_anomalies(self) -> list[Anomaly]:
+        if not any(self._counts.values()):
+            return []
         counts, self._counts = +self._counts, Counter()
         return [
             Anomaly(name, text + self._details.get(name, ""), counts[name], incomplete)

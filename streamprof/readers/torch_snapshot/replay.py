@@ -208,7 +208,9 @@ class DeviceReplay:
                 events.append(TensorRelease(t, live.pop(address)))
             elif event := self._other(kind, t, address, table[own_id - first_id]):
                 events.append(event)
-        texts = (self._document.memo.values[code] for code in np.unique(table["user_metadata"]))
+        codes = table["user_metadata"]
+        distinct = {int(codes[0]), *codes[codes != codes[0]].tolist()}
+        texts = map(self._document.memo.values.__getitem__, distinct)
         if self._pools or self._annotated is not None or any(texts):
             self._add_details(events, table, first_id)
         return events

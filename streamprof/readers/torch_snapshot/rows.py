@@ -45,7 +45,7 @@ class RowStore:
 
     def add_table(self, table: Table) -> None:
         self._flush()
-        self._file.write(table.tobytes())
+        self._file.write(table.view(np.uint8).data)
         self.count += len(table)
 
     def _flush(self) -> None:

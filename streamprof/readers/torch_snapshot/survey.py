@@ -159,7 +159,7 @@ class Survey:
             first, latest = self.times or (int(times[0]), 0)
             self.times = (first, max(latest, int(times.max())))
         if not self.has_stacks:
-            codes = np.unique(table["frames"][kinds == Kind.ALLOC]).tolist()
+            codes = set(table["frames"][kinds == Kind.ALLOC].tolist())
             self.has_stacks = any(document.memo.values[code] for code in codes)
         if not self.entries:
             self.wrapped = bool(kinds[0] == Kind.FREE_COMPLETED)

@@ -64,9 +64,16 @@ def number(token: bytes) -> int:
     return int.from_bytes(token[1:], "little", signed=token[:1] == b"J")
 
 
+def _padded(tokens: Sequence[bytes], width: int) -> NDArray[np.bytes_]:
+    """Many columns hold one token throughout, and counting is ten times as fast as copying."""
+    if tokens[0] == tokens[-1] and tokens.count(tokens[0]) == len(tokens):
+        return np.full(len(tokens), tokens[0], f"S{width}")
+    return np.fromiter(tokens, f"S{width}", len(tokens))
+
+
 def opcodes_and_slots(tokens: Sequence[bytes]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Each token's opcode, 0 for an empty one, and the slot that it cites or sets, if it does."""
-    table = np.fromiter(tokens, "S5", len(tokens)).view([("opcode", "u1"), ("slot", "<u4")])
+    table = _padded(tokens, 5).view([("opcode", "u1"), ("slot", "<u4")])
     return table["opcode"], table["slot"].astype(np.int64)
 
 
@@ -82,8 +89,8 @@ _INTEGER_PARTS = np.dtype(
 
 def numbers(tokens: Sequence[bytes]) -> NDArray[np.int64]:
     """The low 64 bits of each integer token; MISSING for an empty one."""
-    parts = np.fromiter(tokens, "S10", len(tokens)).view(_INTEGER_PARTS)
-    spare_bits = 64 - 8 * np.clip(parts["length"], 1, 8).astype(np.int64)
+    parts = _padded(tokens, 10).view(_INTEGER_PARTS)
+    spare_bits = 64 - 8 * np.minimum(parts["length"], 8).astype(np.int64)
     extended = (parts["long"] << spare_bits) >> spare_bits
     result = np.where(parts["opcode"] == 0x8A, extended, parts["short"])
     result[parts["opcode"] == 0] = MISSING

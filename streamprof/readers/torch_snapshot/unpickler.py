@@ -34,7 +34,7 @@ from streamprof.readers.torch_snapshot.tokens import (
 
 HIGHEST_PROTOCOL = 5
 MAX_DEPTH = 1000
-_LOOKAHEAD = 2**16
+_LOOKAHEAD = 2**18  # enough records for NumPy to be worth calling
 _ENDINGS = (b"", b"\x80\x02]q\x00.")  # the old `torch.save` adds its list of storages
 
 

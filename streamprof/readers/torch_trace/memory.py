@@ -141,11 +141,12 @@ class MemoryEvents:
                 if ledger.held + size != total:  # before the block, lest it make a false peak
                     self._follow_total(ledger, t, total - size, out)
                 place, stack, tid = next(origins)
+                phase, category = use(place.phase, stack)
+                # Keywords would take three times as long.
                 produce = ledger.blocks[key] = TensorProduce(
-                    t, next(ids), size, addr or None, ledger.device, place.name, tid
-                )
-                produce.scope, produce.op, produce.stack = place.scope, place.op, stack
-                phase, produce.category = use(place.phase, stack)
+                    t, next(ids), size, addr or None, ledger.device, place.name, tid,
+                    None, None, None, None, category, place.scope, stack, place.op,
+                )  # fmt: skip
                 if phase != self._phase:
                     self._phase = phase
                     append(Phase(phase))

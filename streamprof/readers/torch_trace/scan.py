@@ -1,14 +1,15 @@
 """The one pass over the file, which turns its events into rows to be sorted by time."""
 
 import re
+import struct
 import zlib
 from collections.abc import Iterator
 from decimal import Decimal
-from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
 
+from streamprof.base.integers import packed
 from streamprof.readers.io.json_stream import EventStream
 from streamprof.readers.io.source import Source
 from streamprof.readers.io.spill import Rows, Sorter, TextTable, make_rows
@@ -17,7 +18,7 @@ from streamprof.readers.torch_trace.records import Args, CallArgs, TraceEvent
 
 Events = list[TraceEvent[Any, Any]]
 
-BATCH_EVENTS = 2048
+BATCH_EVENTS = 8192
 MAX_MICROSECONDS = 4e15  # the year 2096; a sum of two such times fits 64 bits of nanoseconds
 
 # The capitalised categories are those of 2021. The legacy profiler wrote none.
@@ -65,42 +66,43 @@ class Scan:
         self._old_spans = 0
 
     def run(self) -> None:
-        for events in _at_least(BATCH_EVENTS, self.stream.batches()):
-            # Exporters differ in the `ph` and `cat` of a memory event, so only its name counts.
-            spans = [e for e in events if e.ph == "X" and e.name not in _MOMENTS]
-            if host := [e for e in spans if e.cat in _HOST]:
+        for host, other, memory in _by_kind(self.stream.batches()):
+            if host:
                 self._add_host_spans(host)
-            if len(host) < len(spans):
-                self._add_other_spans(spans)
-            if len(spans) < len(events):
-                self._add_memory([e for e in events if e.name in _MOMENTS])
+            if other:
+                self._add_other_spans(other)
+            if memory:
+                self._add_memory(memory)
 
     def _add_host_spans(self, events: Events) -> None:
         events, rows = self._span_rows(events)
         categories = {e.cat for e in events}
-        tracked = np.fromiter([e.args.sequence for e in events], np.int64) >= 0
+        args = [e.args for e in events]
+        tracked = np.frombuffer(packed([a.sequence for a in args]), np.int64) >= 0
         rows["kind"][tracked] = records.TRACKED_OPERATOR
         self.numbers_calls |= bool(tracked.any())
-        self.has_backward = self.has_backward or any("Backward" in e.name for e in events)
+        names = {e.name for e in events}
+        self.has_backward = self.has_backward or any("Backward" in name for name in names)
         self.has_categories |= any(categories)
         if "user_annotation" in categories:
             rows["kind"][[e.cat == "user_annotation" for e in events]] = records.ANNOTATION
         if "Operator" in categories:  # written when they end, so callees come before callers
             rows["tie"] = -np.arange(self._old_spans, self._old_spans + len(rows))
             self._old_spans += len(rows)
-        if any(stacks := [e.args.call_stack for e in events]):
+        if any(stacks := [a.call_stack for a in args]):
             self.lists_stacks = True
             rows["stack"] = [self.texts[stack] for stack in stacks]
         # PyTorch's own annotations have a "#", and older files list them as operators.
-        if marked := [i for i, e in enumerate(events) if "#" in e.name]:
+        if "#" in "".join(names):
+            marked = [i for i, e in enumerate(events) if "#" in e.name]
             rows["kind"][marked] = records.ANNOTATION
             self._add_steps([events[i].name for i in marked], rows["t"][marked])
         self.spans.add(rows)
         self._cover(rows["t"], -rows["minus_end"])
         if self._detail:
-            inputs = (b"[%b,%b,%b]" % (e.args.dims, e.args.types, e.args.strides) for e in events)
+            inputs = (b"[%b,%b,%b]" % (a.dims, a.types, a.strides) for a in args)
             numbers = [self.texts[text.decode(errors="replace")] for text in inputs]
-            self._add_calls(rows, [2 * e.args.external_id for e in events], inputs=numbers)
+            self._add_calls(rows, [2 * a.external_id for a in args], inputs=numbers)
 
     def _add_steps(self, names: list[str], times: Rows) -> None:
         steps = {i: int(step[1]) for i, step in enumerate(map(STEP_NAME.fullmatch, names)) if step}
@@ -132,9 +134,9 @@ class Scan:
         self.links.add(make_rows(records.CALL, len(spans), link=links, on_host=True, **columns))
 
     def _add_memory(self, events: Events) -> None:
-        events, t = self._timed(
-            events, np.fromiter([e.args.size != records.ABSENT for e in events], bool)
-        )
+        sizes = np.frombuffer(packed([e.args.size for e in events]), np.int64)
+        usable = sizes != records.ABSENT
+        events, t = self._timed(events, usable)
         if not events:
             return
         args = [e.args for e in events]
@@ -147,7 +149,7 @@ class Scan:
             kind=[_MOMENTS[e.name] for e in events],
             device=devices,
             tid=_threads(events),
-            size=[a.size for a in args],
+            size=sizes[usable],
             addr=_addresses([a.addr for a in args]),
             total=[a.total for a in args],
             reserved=[a.reserved for a in args],
@@ -165,7 +167,7 @@ class Scan:
         usable = durations < MAX_MICROSECONDS
         events, t = self._timed(events, usable)
         # A span that never finished can have a negative length; newer writers make it 0 too.
-        ends = t + _nanoseconds(durations[usable].clip(0))
+        ends = t + _nanoseconds(np.maximum(durations[usable], 0))
         texts = self.texts
         names = [texts[e.name] for e in events]
         return events, make_rows(
@@ -189,15 +191,22 @@ class Scan:
             self.end = max(self.end, int(ends.max()))
 
 
-def _at_least(count: int, batches: Iterator[Events]) -> Iterator[Events]:
-    """Joins short batches, since NumPy's cost is per call."""
-    events: Events = []
+def _by_kind(batches: Iterator[Events]) -> Iterator[tuple[Events, Events, Events]]:
+    """Host spans, other spans and memory events. Short batches are joined, for NumPy's sake."""
+    host: Events = []
+    other: Events = []
+    memory: Events = []
     for batch in batches:
-        events += batch
-        if len(events) >= count:
-            yield events
-            events = []
-    yield events
+        for event in batch:
+            # Exporters differ in the `ph` and `cat` of a memory event, so only its name counts.
+            if event.name in _MOMENTS:
+                memory.append(event)
+            elif event.ph == "X":
+                (host if event.cat in _HOST else other).append(event)
+        if len(host) + len(other) + len(memory) >= BATCH_EVENTS:
+            yield host, other, memory
+            host, other, memory = [], [], []
+    yield host, other, memory
 
 
 def _nanoseconds(microseconds: Rows) -> Rows:
@@ -215,13 +224,10 @@ def _kernel_link(args: CallArgs) -> int:
 
 
 def _threads(events: Events) -> int | list[int]:
-    tids = [e.tid for e in events]
-    if tids and tids.count(tids[0]) == len(tids):
-        return _thread_number(tids[0])
-    return list(map(_thread_number, tids))
+    numbers = {tid: _thread_number(tid) for tid in {e.tid for e in events}}
+    return numbers[events[0].tid] if len(numbers) == 1 else [numbers[e.tid] for e in events]
 
 
-@lru_cache(maxsize=1024)
 def _thread_number(tid: int | str) -> int:
     """One file may write a thread both as `25738` and as `"25738"`; others have names."""
     text = str(tid)
@@ -231,8 +237,8 @@ def _thread_number(tid: int | str) -> int:
 def _addresses(addresses: list[int | str]) -> Rows:
     """Pointers above 2^63 are written as negative numbers by some versions."""
     try:
-        return np.array(addresses, np.int64).view(np.uint64)
-    except (OverflowError, ValueError):
+        return np.frombuffer(packed(addresses), np.uint64)
+    except struct.error:
         return np.array([_address(address) % 2**64 for address in addresses], np.uint64)
 
 
