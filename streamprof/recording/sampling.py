@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from time import perf_counter, process_time
+from typing import NamedTuple
 
-# For samples, counts and searches; readings take as much again. The hooks of a step, and having a
-# thread at all, cost a program of tiny steps most of another hundredth.
-SHARE_OF_TIME = 0.005
+# For samples, counts and searches; readings take as much again. Most of the rest of 2% goes to a
+# program of tiny operators that had only one thread: beside ours, `malloc` takes its locks.
+SHARE_OF_TIME = 0.003
 FREE_SECONDS = 1.5
 BYTES_PER_TICK = 3500  # with a reading's own lines, under 4 KiB
 FREE_BYTES = 2**20
@@ -20,6 +21,39 @@ _SETTLING = 4  # readings; growth is a rise in the lowest of so many
 _LEAST_GROWTH = 2**18
 _LEAST_NEW_HIGH = 1.02
 _PATIENCE = 256  # readings, after which a raised threshold is halved again
+# What following an operator costs: without steps to compare with, and at the least and the most.
+_OPERATOR_SECONDS = 100e-6
+_LEAST_OPERATOR_SECONDS, _MOST_OPERATOR_SECONDS = 10e-6, 400e-6
+
+
+class _Moment(NamedTuple):
+    passed: float
+    worked: float
+    steps: int
+
+    def seconds_since(self, earlier: _Moment) -> float:
+        return min(self.passed - earlier.passed, self.worked - earlier.worked)
+
+
+class Stopwatch:
+    """Measures a sample by how much longer its steps took than those since the one before."""
+
+    def __init__(self) -> None:
+        self._ended = self._began = _Moment(perf_counter(), process_time(), 0)
+
+    def start(self, steps: int) -> None:
+        self._began = _Moment(perf_counter(), process_time(), steps)
+
+    def stop(self, steps: int, operators: int) -> float:
+        before, began = self._ended, self._began
+        self._ended = ended = _Moment(perf_counter(), process_time(), steps)
+        if not before.steps < began.steps < ended.steps:
+            return operators * _OPERATOR_SECONDS
+        usual = began.seconds_since(before) / (began.steps - before.steps)
+        excess = ended.seconds_since(began) - usual * (ended.steps - began.steps)
+        # An evaluation or a checkpoint may have fallen into either stretch.
+        least, most = operators * _LEAST_OPERATOR_SECONDS, operators * _MOST_OPERATOR_SECONDS
+        return min(max(excess, least), most)
 
 
 class Budget:
@@ -157,7 +191,10 @@ class Schedule:
     def sampled(self, reason: str, seconds: float, size: int) -> None:
         budget = self.budget
         budget.sample_seconds, budget.sample_bytes = seconds, size
-        if reason != "signal":  # the user's own choice must not hold up the search for a leak
+        # Neither the start nor the user's own choice may hold up the search for a leak.
+        if reason == "early":
+            seconds = min(seconds, FREE_SECONDS / 2)
+        if reason != "signal":
             budget.seconds += seconds
             budget.bytes += size
         if reason == "growth":

@@ -10,7 +10,7 @@ import pytest
 
 from streamprof.recording import record, step
 from tests.recording.recorded import nn, records_of, torch
-from tests.support import cli, cli_process
+from tests.support import cli, cli_process, wait_for
 
 pytestmark = pytest.mark.usefixtures("small_heap")
 
@@ -160,6 +160,14 @@ def test_the_mode_is_off_between_samples_and_a_signal_asks_for_one(path):
     assert reasons(path) == ["early", "signal"]
     assert len(records_of(path, "counters")) >= 8
     assert signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL
+
+
+def test_the_lines_of_quick_steps_are_written_though_no_other_step_comes(path):
+    with record(path, light=True):
+        for _ in range(6):
+            step()
+        wait_for(lambda: '"step":5}' in path.read_text())
+        assert [each["step"] for each in records_of(path, "step")] == [*range(6)]
 
 
 def test_a_failure_between_samples_lists_every_live_tensor(path, monkeypatch):

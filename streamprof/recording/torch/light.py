@@ -12,7 +12,7 @@ import torch
 
 from streamprof.events import Counters, OutOfMemory, Sample, Step
 from streamprof.recording.log.journal import UNSTAMPED, Journal, thread_id
-from streamprof.recording.sampling import Schedule
+from streamprof.recording.sampling import Schedule, Stopwatch
 from streamprof.recording.torch.calls import raising_frame
 from streamprof.recording.torch.census import name_by_variables, tensor_bytes
 from streamprof.recording.torch.devices import ProcessMemory, listen_for_failures, out_of_memory
@@ -28,7 +28,7 @@ SAMPLE_STEPS = 2  # what one leaves behind may be a cache; what both do is a pil
 STALL_SECONDS = 2.0  # without a step, after which time is the clock
 TICK_SECONDS = 1.0
 
-_OPERATOR_SECONDS = 40e-6  # what following one costs
+_QUICK_STEP_SECONDS = 0.5  # the lines of such steps are left for our own thread to write
 _MOST_OPERATORS = 100_000  # of a sample
 _MOST_WITHOUT_STEPS = 10_000
 _MOST_PASSES = 32  # calls of a model, without steps
@@ -57,6 +57,7 @@ class LightRecorder(Recorder):
         super().__init__(journal, window, on_open)
         self._schedule = Schedule()
         self._budget = self._schedule.budget
+        self._stopwatch = Stopwatch()
         self._nudges = Nudges(self._look)
         self._sample: _Running | None = None
         self._scales: Scales | None = None
@@ -66,7 +67,7 @@ class LightRecorder(Recorder):
         self._steps_ended = 0
         self._last_step = self._last_tick = perf_counter()
         self._longest_step = 0.0
-        self._has_read = False
+        self._has_read = self._is_quick = False
         self._process = ProcessMemory()
         self._undo.callback(self._process.close)
         self._failures = 0
@@ -96,6 +97,7 @@ class LightRecorder(Recorder):
         # The first takes in the program's start, so it only serves until the second.
         earlier = 0.99 * self._longest_step if self._steps_ended > 1 else 0
         self._longest_step = max(earlier, began - self._last_step)
+        self._is_quick = began - self._last_step < _QUICK_STEP_SECONDS
         self._last_step = self._last_tick = began
         self._steps_ended += 1
         if self._owes_steps:
@@ -104,7 +106,7 @@ class LightRecorder(Recorder):
         self._has_read = self._sample is not None or self._budget.allows_reading()
         if self._has_read:
             spent = thread_time()
-            is_due = self._observe(self._tick)
+            is_due = self._observe(self._tick, flush=not self._is_quick)
             self._budget.reading_seconds += 1.5 * (thread_time() - spent)  # with the step's line
             if is_due:
                 self._observe(self._act)
@@ -115,7 +117,8 @@ class LightRecorder(Recorder):
             return
         self.steps.begun = True
         if self._has_read:
-            self._observe(lambda _: self._journal.add(Step(UNSTAMPED, self.steps.number)))
+            event = Step(UNSTAMPED, self.steps.number)
+            self._observe(lambda _: self._journal.add(event), flush=not self._is_quick)
 
     @never_compiled
     def _takes_up_work(self) -> None:
@@ -174,6 +177,7 @@ class LightRecorder(Recorder):
         self._sample = _Running(
             reason, self._steps_ended, tracer.operators, tracer.locator.passes, size, seconds
         )
+        self._stopwatch.start(self._steps_ended)
         self._schedule.asked = None
 
     def _end_sample(self, tracer: Tracer) -> None:
@@ -184,7 +188,8 @@ class LightRecorder(Recorder):
         self._stop_following()
         self._journal.add(Sample(False))
         self._journal.flush()
-        seconds = sample.census_seconds + (tracer.operators - sample.operators) * _OPERATOR_SECONDS
+        operators = tracer.operators - sample.operators
+        seconds = sample.census_seconds + self._stopwatch.stop(self._steps_ended, operators)
         self._schedule.sampled(sample.reason, seconds, self._journal.bytes - sample.bytes)
         self._survivors_at = self._budget.ticks + _WAIT_FOR_SURVIVORS
         self._last_reason = sample.reason
@@ -290,10 +295,8 @@ class LightRecorder(Recorder):
             self._find_gpus(tracer)
         if (sample := self._sample) is not None:
             is_in_a_step = self.steps.begun and not (is_stalled and self._steps_ended)
-            operators, passes = (
-                tracer.operators - sample.operators,
-                tracer.locator.passes - sample.passes,
-            )
+            operators = tracer.operators - sample.operators
+            passes = tracer.locator.passes - sample.passes
             is_enough = operators > _MOST_WITHOUT_STEPS or passes > _MOST_PASSES
             if operators > _MOST_OPERATORS or (is_enough and not is_in_a_step):
                 self._end_sample(tracer)

@@ -115,9 +115,12 @@ class Models:
         if not self._searches_left:
             return module
         self._searches_left -= 1
+        found = instances(Module, Optimizer)
+        if any(isinstance(each, Optimizer) for each in found):  # which saves a search of its own
+            vars(self).setdefault("has_optimizer", True)
         parents = {
             id(child): parent
-            for parent in instances(Module)
+            for parent in found
             if _is_built(parent)
             for child in parent._modules.values()
         }

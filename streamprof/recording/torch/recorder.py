@@ -248,7 +248,7 @@ class Recorder:
     def _when_idle(self, tracer: Tracer) -> None:
         """A release is written with the next operator; this covers a program that pauses."""
 
-    def _observe(self, action: Callable[[Tracer], Any]) -> Any:
+    def _observe(self, action: Callable[[Tracer], Any], flush: bool = True) -> Any:
         """Runs a piece of our bookkeeping, whose failure must never become the program's."""
         if self._tracer is None:
             return None
@@ -259,7 +259,8 @@ class Recorder:
                 self._journal.t = now()
                 tracer.storages.release_dead()
                 result = action(tracer)
-                self._journal.flush()
+                if flush:
+                    self._journal.flush()
                 return result
         except Exception as error:
             self._give_up(error)
