@@ -100,7 +100,8 @@ class _Exporter(Handler):
         self._depths: dict[int, int] = {}  # by thread, while it has open scopes
         self._spare_tracks: list[int] = []
         self._in_step = False
-        collector.live.watchers.append(self)
+        collector.live.birth_watchers.append(self.allocated)
+        collector.live.free_watchers.append(self.freed)
         trace.label(b"thread", _MARKS, "marks")
 
     def _ns(self, t: int) -> int:

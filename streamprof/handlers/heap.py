@@ -51,7 +51,8 @@ class HeapWatcher:
         self._live = live
         self._index = index
         self._histories: dict[DeviceState, _History] = defaultdict(_History)
-        live.watchers.append(self)
+        live.birth_watchers.append(self.allocated)
+        live.free_watchers.append(self.freed)
 
     def allocated(self, tensor: Tensor) -> None:
         history, unpadded = self._histories[tensor.account.device], _unpadded(tensor)

@@ -5,7 +5,7 @@ here, and other handlers learn of it in the cheapest way that serves them:
 
 - `batch_listeners` get a device's finished lifetimes, hundreds at a time, for NumPy;
 - `survivor_listeners` get only the tensors that are still live when someone calls `settle`;
-- `watchers` get every allocation and free at once, and should join only when the input needs it.
+- `birth_watchers` and `free_watchers` get each at once, and join only when the input needs it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,11 +50,6 @@ _DETAIL_KINDS = frozenset(k for k in EVENT_TYPES.values() if "detail" in k.__str
 Dispatch = Mapping[type, Callable[[Any], None]]
 
 
-class Watcher(Protocol):
-    def allocated(self, tensor: Tensor, /) -> object: ...
-    def freed(self, tensor: Tensor, /) -> object: ...
-
-
 class SurvivorListener(Protocol):
     def survived(self, tensors: list[Tensor]) -> None: ...
     def survivor_freed(self, tensor: Tensor) -> None: ...
@@ -79,7 +74,8 @@ class LiveState(Handler):
 
         self.batch_listeners: list[Callable[[DeviceState], None]] = []
         self.survivor_listeners: list[SurvivorListener] = []
-        self.watchers: list[Watcher] = []
+        self.birth_watchers: list[Callable[[Tensor], object]] = []
+        self.free_watchers: list[Callable[[Tensor], object]] = []
         self.device_listeners: list[Callable[[DeviceState], None]] = []  # of each new one
         self.restart_listeners: list[Callable[[], None]] = []  # of `restart_peaks`
         self.begin_slice: Callable[[int], int] = lambda now: INT64_MAX  # gives the slice's end
@@ -115,12 +111,8 @@ class LiveState(Handler):
 
         It is one loop because a call for each event would cost a fifth of a whole replay.
         """
-        clock, tensors, watchers, categories = (
-            self.clock,
-            self.tensors,
-            self.watchers,
-            self.categories,
-        )
+        clock, tensors, categories = self.clock, self.tensors, self.categories
+        birth_watchers, free_watchers = self.birth_watchers, self.free_watchers
         waiting, retiring, retired = self.names.waiting, self.names.retiring, self.names.retired
         innermost, no_scope = self.scopes.innermost, self.scopes.root
         now, slice_end, saw_use = clock.now, self._slice_end, self.saw_use
@@ -189,9 +181,9 @@ class LiveState(Handler):
                 if saw_use:
                     device.born.append(tensor)
                     device.levels.append(total)
-                if watchers:
-                    for watcher in watchers:
-                        watcher.allocated(tensor)
+                if birth_watchers:
+                    for watcher in birth_watchers:
+                        watcher(tensor)
 
             elif kind is TensorRelease:
                 if event.t < now or (now := event.t) >= slice_end:
@@ -230,10 +222,10 @@ class LiveState(Handler):
                         listener.survivor_freed(freed)
                 if freed.serial <= device.peak_serial:
                     device.freed_since_peak.append(freed)
-                if watchers:
+                if free_watchers:
                     freed.ended = now
-                    for watcher in watchers:
-                        watcher.freed(freed)
+                    for watcher in free_watchers:
+                        watcher(freed)
 
             elif kind is TensorDeclare:
                 if event.t < now:

@@ -33,7 +33,7 @@ def _copy(part: TableFile, writer: TableWriter, rank: int, file: str) -> Run:
     own = part.run()
     run = msgspec.structs.replace(own, file=file, rank=rank, documents={}, tables={})
     for batch in part.parquet.iter_batches(2**14, use_threads=False):
-        writer.add_rows(of_run(pa.Table.from_batches([batch]).cast(TENSORS), rank, file))
+        writer.add_rows(partial(of_run, pa.Table.from_batches([batch]).cast(TENSORS), rank, file))
     for name, document in own.documents.items():
         run.documents[name] = writer.attach(part.content(document))
     for name, pieces in own.tables.items():
@@ -41,7 +41,7 @@ def _copy(part: TableFile, writer: TableWriter, rank: int, file: str) -> Run:
             run.tables[name] = [writer.attach(part.content(piece)) for piece in pieces]
         else:
             for piece in part.pieces(own, name):
-                writer.attach_piece(run, name, of_run(piece, rank, file))
+                writer.attach_piece(run, name, partial(of_run, piece, rank, file))
     return run
 
 

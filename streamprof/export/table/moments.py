@@ -22,9 +22,7 @@ class Moments(Handler):
     def __init__(self, live: LiveState) -> None:
         self._live = live
         self.just_freed: list[Tensor] = []
-        # Methods of our own would cost a tenth of a replay.
-        self.allocated, self.freed = id, self.just_freed.append
-        live.watchers.append(self)
+        live.free_watchers.append(self.just_freed.append)
         self.frees = 0  # that have been taken off `just_freed`
         self.steps: list[tuple[int, int, int]] = []  # with the time and the order of each
         self.phases: list[tuple[str, int, int]] = []
@@ -65,7 +63,12 @@ class Moments(Handler):
 
     def births(self, serials: Ints) -> Ints:
         """Their orders and their steps."""
-        return self._births[1:, self._births[0].searchsorted(serials)]
+        known = self._births[0]
+        # Most are of the last stretch, whose serials have no gaps.
+        places = np.maximum(serials + (len(known) - 1 - self._live.serial), 0)
+        older = np.flatnonzero(known.take(places, mode="clip") != serials)
+        places[older] = known.searchsorted(serials[older])
+        return self._births[1:].take(places, axis=1)
 
     def begin(self, freed_serials: Ints) -> None:
         older = self._births[0].searchsorted(self._serial, "right")

@@ -6,6 +6,7 @@ higher peak or for the end, to learn `at_peak`.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, islice
 from operator import attrgetter
 from typing import Any
@@ -17,6 +18,7 @@ import pyarrow.compute as pc
 from streamprof.events.quick import PlainProduce
 from streamprof.export.table.columns import TENSORS, array_of, compacted, packed_integers, table_of
 from streamprof.export.table.moments import Moments
+from streamprof.export.table.writer import Later, ready
 from streamprof.handlers.curve import Ints, int_array
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import Tensor
@@ -36,7 +38,7 @@ class _Gathered:
     def __init__(self) -> None:
         self.forms: list[Tensor] = []
         self.scopes: dict[str, int] = defaultdict(count().__next__)
-        self._codes: dict[object, int] = {}
+        self._codes: dict[object, dict[object, int]] = {}  # by event, then by declaration
         self._numbers = bytearray()
         self._addresses = bytearray()
 
@@ -50,10 +52,15 @@ class _Gathered:
                 tensor.account.device, tensor.size, e.name, e.op, e.stack, e.dtype, e.shape,
                 e.stream, e.category, e.preexisting,
             )  # fmt: skip
-            if declared is not None:  # a late one may have taken the event's category away
-                key = (key, e.category, declared.name, declared.category)
-            if (code := codes.get(key)) is None:
-                code = codes[key] = len(codes)
+            name: object = None
+            if declared is not None:
+                name = declared.name
+                if declared.category is not None:  # a late one takes the event's category away
+                    name = (name, declared.category, e.category)
+            try:
+                code = codes[key][name]
+            except KeyError:
+                code = codes.setdefault(key, {})[name] = len(self.forms)
                 self.forms.append(tensor)
             scope = scopes[tensor.scope]
             numbers += (tensor.serial, tensor.freed_after, code, scope, e.id, e.t, tensor.ended)
@@ -61,7 +68,7 @@ class _Gathered:
         self._addresses += packed_integers([tensor.address for tensor in tensors], signed=False)
 
     def numbers(self) -> Ints:
-        return np.frombuffer(self._numbers, np.int64).reshape(-1, 7).T.copy()
+        return np.frombuffer(self._numbers, np.int64).reshape(-1, 7).T
 
     def addresses(self) -> Any:
         return np.frombuffer(self._addresses, np.uint64)
@@ -76,7 +83,7 @@ class RowMaker:
         self.peak_orders: dict[str, int] = {}
         self._waiting: dict[str, list[pa.Table]] = defaultdict(list)
 
-    def take_freed(self) -> Iterator[pa.Table]:
+    def take_freed(self) -> Iterator[Later]:
         """Call it after each batch of events. Now and then, it gives the rows that are final."""
         moments = self._moments
         gathered = self._gathered
@@ -86,31 +93,33 @@ class RowMaker:
         if moments.length >= STRETCH or len(gathered.forms) + len(gathered.scopes) >= MAX_FORMS:
             yield from self._end_stretch()
 
-    def _end_stretch(self) -> Iterator[pa.Table]:
+    def _end_stretch(self) -> Iterator[Later]:
         gathered, self._gathered = self._gathered, _Gathered()
         serials, freed_after, *_ = numbers = gathered.numbers()
-        orders, steps = self._moments.close(freed_after)
+        orders, steps = self._moments.close(freed_after.copy())
         for name, device in self._live.devices.items():
             if device.peak_serial > self._peak_serials.get(name, 0):
                 self._peak_serials[name] = device.peak_serial
                 (order,), _ = self._moments.births(int_array([device.peak_serial])).tolist()
                 self.peak_orders[name] = order
-                yield from self._waiting.pop(name, ())
+                yield from map(ready, self._waiting.pop(name, ()))
         ending = {
             "freed_order": orders,
             "freed_step": steps,
             "at_peak": np.zeros(len(orders), bool),
         }
-        yield self._without_waiting(self._rows(gathered, numbers, ending))
+        rows = self._rows(gathered, numbers, ending)
+        may_wait = serials.size and serials.min() <= max(self._peak_serials.values(), default=0)
+        yield ready(self._without_waiting(rows())) if may_wait else rows
         self._moments.begin(serials)
 
-    def take_rest(self) -> Iterator[pa.Table]:
+    def take_rest(self) -> Iterator[Later]:
         """At the end of the input."""
         yield from self.take_freed()
         yield from self._end_stretch()
         for waiting in self._waiting.values():
             for rows in waiting:
-                yield rows.set_column(_AT_PEAK, "at_peak", pa.repeat(True, len(rows)))
+                yield ready(rows.set_column(_AT_PEAK, "at_peak", pa.repeat(True, len(rows))))
         owners = iter(sorted(self._live.owners(), key=attrgetter("serial")))
         while tensors := list(islice(owners, MAX_FORMS)):
             gathered = _Gathered()
@@ -129,10 +138,10 @@ class RowMaker:
                     final &= ~spanning
         return rows if final.all() else rows.filter(final)
 
-    def _rows(self, gathered: _Gathered, numbers: Ints, ending: dict[str, Any]) -> pa.Table:
+    def _rows(self, gathered: _Gathered, numbers: Ints, ending: dict[str, Any]) -> Later:
         serials, _, codes, scopes, ids, born, freed = numbers
-        forms, form_of = gathered.forms, pa.array(codes)
-        shared = {
+        forms = gathered.forms
+        shared: dict[str, list[Any]] = {
             "device": [form.device.name for form in forms],
             "size": [form.size for form in forms],
             "line": [self._live.stacks.line(form.event.stack) for form in forms],
@@ -142,11 +151,15 @@ class RowMaker:
                 for name in ("op", "dtype", "shape", "stack", "stream")
             },
         }
-        columns = {
-            name: array_of(values, TENSORS.field(name).type).take(form_of)
-            for name, values in shared.items()
-        }
-        columns["scope"] = array_of(gathered.scopes, TENSORS.field("scope").type).take(scopes)
-        columns["born_order"], columns["born_step"] = self._moments.births(serials)
-        columns |= {"id": ids, "born_t": born, "freed_t": freed, "addr": gathered.addresses()}
-        return table_of(TENSORS, columns | ending)
+        own = {"id": ids, "born_t": born, "freed_t": freed, "addr": gathered.addresses(), **ending}
+        own["born_order"], own["born_step"] = self._moments.births(serials)
+        return partial(_table, own, [(shared, codes), ({"scope": list(gathered.scopes)}, scopes)])
+
+
+def _table(own: dict[str, Any], coded: list[tuple[dict[str, list[Any]], Ints]]) -> pa.Table:
+    """Each of `coded` is some columns' few values, and which of them each row has."""
+    for columns, codes in coded:
+        places = pa.array(codes)
+        for name, values in columns.items():
+            own[name] = array_of(values, TENSORS.field(name).type).take(places)
+    return table_of(TENSORS, own)

@@ -13,7 +13,7 @@ from streamprof.export.log import with_header
 from streamprof.export.table.columns import PHASES, STACKS, STEPS, of_run, table_of_rows
 from streamprof.export.table.moments import Moments
 from streamprof.export.table.rows import RowMaker
-from streamprof.export.table.writer import TableWriter
+from streamprof.export.table.writer import Later, TableWriter, ready
 from streamprof.pipeline.driver import Driver
 from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import new_collector
@@ -69,15 +69,16 @@ class _Export:
         for name, piece in packer.take_pieces().items():
             self._writer.attach_piece(self._run, name, piece)
 
-    def _labelled(self, table: pa.Table) -> pa.Table:
-        return of_run(table, self._collector.session.header.rank, self._run.file)
+    def _labelled(self, make: Later) -> Later:
+        rank = self._collector.session.header.rank
+        return lambda: of_run(make(), rank, self._run.file)
 
-    def _write_rows(self, tables: Iterable[pa.Table]) -> None:
+    def _write_rows(self, tables: Iterable[Later]) -> None:
         for rows in tables:
             self._writer.add_rows(self._labelled(rows))
 
     def _attach(self, name: str, piece: pa.Table) -> None:
-        self._writer.attach_piece(self._run, name, self._labelled(piece))
+        self._writer.attach_piece(self._run, name, self._labelled(ready(piece)))
 
     def _attach_marks(self, least: int) -> None:
         lists = (("steps", STEPS, self._moments.steps), ("phases", PHASES, self._moments.phases))

@@ -17,10 +17,17 @@ from streamprof.readers.table.layout import FOOTER_KEY, Attachment, Footer, Repa
 from streamprof.snapshot import Snapshot
 
 GROUP_BYTES = 2**23  # of rows in memory; about 60,000
-_TASKS_AHEAD = 2
+_TASKS_AHEAD = 3
 
 _RISING = {"id", "t", "born_t", "freed_t", "born_order", "freed_order", "start_t", "start_order"}
 _LONG = {"forms", "others"}
+
+
+Later = Callable[[], pa.Table]  # makes a table on the writing thread
+
+
+def ready(table: pa.Table) -> Later:
+    return lambda: table
 
 
 def _encodings(schema: pa.Schema) -> dict[str, Any]:
@@ -37,7 +44,7 @@ def _encodings(schema: pa.Schema) -> dict[str, Any]:
 class TableWriter:
     """Use it in a `with` block, and call `finish` once all is there.
 
-    Arrow encodes without Python's lock, so a thread does that while the replay goes on.
+    Arrow builds and encodes without Python's lock, so a thread does that while the replay goes on.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -66,17 +73,18 @@ class TableWriter:
         while len(self._tasks) > until:
             self._tasks.popleft().result()
 
-    def add_rows(self, rows: pa.Table) -> None:
-        self._rows.append(rows)
+    def add_rows(self, make: Later) -> None:
+        self._later(self._add_rows, make)
+
+    def _add_rows(self, make: Later) -> None:
+        self._rows.append(rows := make())
         self._bytes += rows.nbytes
         if self._bytes >= GROUP_BYTES:
             self._write_group()
 
     def _write_group(self) -> None:
         if self._rows:
-            self._later(
-                self._parquet.write_table, pa.concat_tables(self._rows).unify_dictionaries()
-            )
+            self._parquet.write_table(pa.concat_tables(self._rows).unify_dictionaries())
         self._rows, self._bytes = [], 0
 
     def attach(self, content: bytes) -> Attachment:
@@ -88,11 +96,11 @@ class TableWriter:
         self._sink.write(content)
         return Attachment(offset, len(content), zlib.crc32(content))
 
-    def attach_piece(self, run: Run, table: str, piece: pa.Table) -> None:
-        self._later(self._write_piece, piece, run.tables.setdefault(table, []))
+    def attach_piece(self, run: Run, table: str, make: Later) -> None:
+        self._later(self._write_piece, make, run.tables.setdefault(table, []))
 
-    def _write_piece(self, piece: pa.Table, places: list[Attachment]) -> None:
-        buffer = pa.BufferOutputStream()
+    def _write_piece(self, make: Later, places: list[Attachment]) -> None:
+        piece, buffer = make(), pa.BufferOutputStream()
         pq.write_table(piece, buffer, **_encodings(piece.schema))
         places.append(self._write_attachment(buffer.getvalue().to_pybytes()))
 
@@ -100,8 +108,8 @@ class TableWriter:
         run.documents[name] = self.attach(zstd_module().compress(dump_json(document)))
 
     def finish(self, runs: list[Run], result: Snapshot | Tally, worst: int = 0) -> None:
-        self._write_group()
         self._wait()
+        self._write_group()
         repairs = Repairs(result.complete, result.anomalies, result.warnings)
         footer = msgspec.json.encode(Footer(runs=runs, worst=worst, repairs=repairs))
         self._parquet.add_key_value_metadata({FOOTER_KEY: footer})

@@ -41,7 +41,8 @@ class DetailHandler(Handler):
         self._step_began: int | None = None
         self._frees = 0
         self._now = live.clock.now  # the ledger's clock lags while it books a batch
-        live.watchers.append(self)
+        live.birth_watchers.append(self.allocated)
+        live.free_watchers.append(self.freed)
 
     def allocated(self, tensor: Tensor) -> None:
         lane = self._lanes.get(tensor.account.device) or self._open(tensor.account.device)

@@ -87,7 +87,8 @@ class Allocations:
         self.seen = False  # whether any call has allocated
         # Many inputs have no calls at all, so no claim is made before the first one.
         self._before_calls: deque[Tensor] | None = deque(maxlen=MAX_FINISHED)
-        live.watchers.append(self)
+        live.birth_watchers.append(self.allocated)
+        live.free_watchers.append(self.freed)
 
     def allocated(self, tensor: Tensor) -> None:
         if self._before_calls is not None:

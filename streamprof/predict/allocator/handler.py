@@ -37,7 +37,8 @@ class Simulator(Handler):
         self._recorded_settings: dict[str, dict[str, Any]] = {}
         self._runs: dict[str, Runs] = {}
         self._pending: dict[int, Tensor] = {}  # by id
-        live.watchers.append(self)
+        live.birth_watchers.append(self.allocated)
+        live.free_watchers.append(self.freed)
 
     def _serve(self, device: str) -> Runs:
         if device not in self._runs:

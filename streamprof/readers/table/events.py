@@ -6,7 +6,8 @@ event of another kind has no number, and its own line.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -42,12 +43,13 @@ class Packer:
         self._lines = bytearray()
 
     def _new_code(self, key: object, event: Event) -> int:
+        """It differs from those of earlier pieces."""
         self._forms += _ENCODER.encode_lines([event])
-        return self._codes.setdefault(key, len(self._codes))
+        return self._codes.setdefault(key, self._earlier_forms + len(self._codes))
 
     def add(self, events: list[Any]) -> None:
         """Also gives each `PlainProduce` its `form`."""
-        code_of, earlier = self._codes.get, self._earlier_forms
+        codes = self._codes
         others: list[Any] = []
         numbers: list[int] = []
         key: object
@@ -60,11 +62,11 @@ class Packer:
                     e.size, e.device, e.name, e.tid, e.dtype, e.shape, e.category, e.stack, e.op,
                     e.stream,
                 )  # fmt: skip
-                numbers += (code := code_of(key) or self._new_code(key, e), e.t, e.id, e.addr)
-                e.form = earlier + code
+                e.form = code = codes.get(key) or self._new_code(key, e)
+                numbers += (code, e.t, e.id, e.addr)
             elif kind is TensorDeclare:
                 key = e.name if e.category is None else (e.name, e.category)
-                numbers += (code_of(key) or self._new_code(key, e), e.t, e.id, 0)
+                numbers += (codes.get(key) or self._new_code(key, e), e.t, e.id, 0)
             else:
                 numbers += _OWN_ROW
                 others.append(e)
@@ -80,17 +82,21 @@ class Packer:
         events = len(self._numbers) // (8 * len(_NUMBERS))
         return events >= PIECE_EVENTS or len(self._forms) + len(self._lines) >= PIECE_TEXT
 
-    def take_pieces(self) -> dict[str, pa.Table]:
-        forms, times, ids, addresses = np.frombuffer(self._numbers, np.int64).reshape(-1, 4).T
-        has_own_line = forms == _OWN_LINE
-        numbers = [pa.array(each, mask=has_own_line) for each in (times, ids)]
-        pieces = {
-            "events": pa.table([forms, *numbers, addresses], names=_NUMBERS),
-            "lines": pa.table({"forms": [bytes(self._forms)], "others": [bytes(self._lines)]}),
-        }
-        self._earlier_forms += len(self._codes)
+    def take_pieces(self) -> dict[str, Callable[[], pa.Table]]:
+        """What makes each piece, on any thread."""
+        lines = {"forms": [bytes(self._forms)], "others": [bytes(self._lines)]}
+        events = partial(_events_piece, self._numbers, self._earlier_forms)
+        self._earlier_forms += len(self._codes) - 1
         self._begin()
-        return pieces
+        return {"events": events, "lines": partial(pa.table, lines)}
+
+
+def _events_piece(rows: bytearray, earlier_forms: int) -> pa.Table:
+    forms, times, ids, addresses = np.frombuffer(rows, np.int64).reshape(-1, 4).T
+    has_own_line = forms == _OWN_LINE
+    numbers = [pa.array(each, mask=has_own_line) for each in (times, ids)]
+    forms = np.where(forms > 0, forms - earlier_forms, forms)
+    return pa.table([forms, *numbers, addresses], names=_NUMBERS)
 
 
 def unpacked(numbers: pa.Table, lines: pa.Table, detail: bool) -> Iterator[list[Event]]:

@@ -67,14 +67,10 @@ def test_scopes_from_names_equal_those_of_the_timeline():
     def origins(suffix):
         found, collector = {}, Collector()
 
-        class Watcher:
-            def allocated(self, tensor):
-                found[tensor.name] = (tensor.scope, tensor.event.op, tensor.event.preexisting)
+        def note(tensor):
+            found[tensor.name] = (tensor.scope, tensor.event.op, tensor.event.preexisting)
 
-            def freed(self, tensor):
-                pass
-
-        collector.live.watchers.append(Watcher())
+        collector.live.birth_watchers.append(note)
         replay(sample(f"megengine/convnet_host.{suffix}"), collector)
         return found
 
