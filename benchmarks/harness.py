@@ -2,17 +2,23 @@
 
 import argparse
 import json
+import math
 import os
+import resource
+import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 INPUTS = Path(__file__).resolve().parent / "inputs"
 STREAMPROF = [sys.executable, "-m", "streamprof"]
+TURN_SECONDS = 0.1
 
 Command = Sequence[str | Path]
 
@@ -23,25 +29,78 @@ class Run(NamedTuple):
     mib: float  # the most resident memory
     output: bytes
 
+    def scaled(self, factor: float) -> "Run":
+        return self._replace(seconds=self.seconds * factor, cpu_seconds=self.cpu_seconds * factor)
+
+
+class _Process:
+    """It runs only during its turns, and so do its children."""
+
+    def __init__(self, command: Command, output: IO[bytes]) -> None:
+        self._command, self._output = command, output
+        self._child: subprocess.Popen | None = None
+        self.seconds = 0.0
+        self.result: Run | None = None
+
+    def take_turn(self, length: float) -> None:
+        began = time.perf_counter()
+        if self._child is None:
+            self._child = subprocess.Popen(
+                self._command, stdout=self._output, start_new_session=True
+            )
+        self._signal(signal.SIGCONT)
+        while not (ended := os.wait4(self._child.pid, os.WNOHANG))[0]:
+            if time.perf_counter() - began >= length:
+                self._signal(signal.SIGSTOP)
+                break
+            time.sleep(0.005)
+        self.seconds += time.perf_counter() - began
+        if ended[0]:
+            self._conclude(*ended[1:])
+
+    def _conclude(self, status: int, usage: resource.struct_rusage) -> None:
+        self._child.returncode = os.waitstatus_to_exitcode(status)
+        if self._child.returncode:
+            sys.exit(f"failed: {' '.join(map(str, self._command))}")
+        self._output.seek(0)
+        mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        self.result = Run(self.seconds, usage.ru_utime + usage.ru_stime, mib, self._output.read())
+
+    def _signal(self, number: int) -> None:
+        if self._child and self._child.returncode is None:
+            os.killpg(self._child.pid, number)
+
+    def close(self) -> None:
+        self._signal(signal.SIGKILL)
+
+
+def _round(commands: Sequence[Command], expected: Sequence[float], turn: float) -> list[Run]:
+    """The turn goes to the command that is furthest from the time expected of it."""
+    with ExitStack() as stack:
+        outputs = [stack.enter_context(tempfile.TemporaryFile()) for _ in commands]
+        processes = [stack.enter_context(closing(p)) for p in map(_Process, commands, outputs)]
+        lengths = dict(zip(processes, expected, strict=True))
+        while waiting := [each for each in processes if each.result is None]:
+            min(waiting, key=lambda each: each.seconds / lengths[each]).take_turn(turn)
+        return [each.result for each in processes]
+
 
 def run(command: Command) -> Run:
-    with tempfile.TemporaryFile() as output:
-        began = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            sys.exit(f"failed: {' '.join(map(str, command))}")
-        output.seek(0)
-        mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        return Run(seconds, usage.ru_utime + usage.ru_stime, mib, output.read())
+    return _round([command], [1], math.inf)[0]
 
 
 def in_turn(commands: Sequence[Command], rounds: int) -> list[Run]:
-    """Each command's run of median time."""
-    runs = [[run(command) for command in commands] for _ in range(rounds)]
-    return [sorted(column)[rounds // 2] for column in zip(*runs, strict=True)]
+    """Each command's median run, with all rounds scaled to the first command's median time.
+
+    A shared machine's speed changes from one second to the next. So the commands take short turns,
+    each with the machine to itself, and are paced to end together. A first round finds that pace.
+    """
+    latest, runs = [run(command) for command in commands], []
+    for _ in range(rounds):
+        runs.append(latest := _round(commands, [each.seconds for each in latest], TURN_SECONDS))
+    usual = statistics.median(row[0].seconds for row in runs)
+    scaled = [[each.scaled(usual / row[0].seconds) for each in row] for row in runs]
+    return [sorted(column)[rounds // 2] for column in zip(*scaled, strict=True)]
 
 
 def python(code: str, *arguments: str | Path) -> Command:
