@@ -41,7 +41,8 @@ def watch(folder, seconds):
     os.sched_setaffinity(tail.pid, {own})
     os.sched_setaffinity(0, others or {own})  # for the writer and the browser
     url = tail.stderr.readline().split()[-1]
-    length = str(seconds + WARM_UP_SECONDS + 5)
+    length = str(seconds + WARM_UP_SECONDS + 1)
+    end = time.monotonic() + seconds + WARM_UP_SECONDS  # before the writer stops
     writer = subprocess.Popen([sys.executable, WRITER, folder, str(RANKS), length])
     samples = []
     with sync_playwright() as playwright:
@@ -49,8 +50,7 @@ def watch(folder, seconds):
         time.sleep(WARM_UP_SECONDS)
         page.goto(url)
         page.get_by_role("button", name="rank 5", exact=True).click()
-        end = time.monotonic() + seconds
-        while time.monotonic() < end - 5:
+        while time.monotonic() < end:
             samples.append((lag(url), resident_mib(tail)))
             time.sleep(0.73)  # out of step with the snapshots
     writer.wait()

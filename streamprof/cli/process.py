@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 
 def prepare() -> None:
-    gc.set_threshold(500_000)  # events form no cycles
+    gc.set_threshold(50_000, 10, 100)  # events form no cycles, and a long pause would stall a tail
     atexit.register(gc.freeze)  # spares Python a last walk over every object
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy's idle threads spin
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):

@@ -40,9 +40,6 @@ class Window(Struct):
     step: int | None = None
     cut: bool = False  # it is only a part of its step, or of what was asked for
 
-    def overlaps(self, life: Life) -> bool:
-        return life.born <= self.last and (life.freed is None or life.freed > self.first)
-
 
 class Detail(Struct):
     """Of one device. The windows come in order of importance, and may overlap."""

@@ -126,10 +126,8 @@ class DetailHandler(Handler):
     def _lives(self, lane: Lane, windows: list[Window]) -> Iterator[Life]:
         line_of = self._live.stacks.line
         alive = ((tensor, None) for tensor in self._index.by_birth(lane.device))
-        for tensor, freed in chain(lane.finished(), alive):
-            life = _life(tensor, line_of(tensor.event.stack), freed)
-            if freed is None or any(window.overlaps(life) for window in windows):
-                yield life
+        for tensor, freed in chain(lane.finished(windows), alive):
+            yield _life(tensor, line_of(tensor.event.stack), freed)
 
 
 def _life(tensor: Tensor, line: str, freed: Moment | None) -> Life:

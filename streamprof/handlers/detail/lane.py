@@ -195,9 +195,20 @@ class Lane:
             windows.append(Window("whole", blocks[0].first, end, end))
         return windows
 
-    def finished(self) -> Iterator[tuple[Tensor, Moment]]:
-        ends = zip(self.dead, self.deaths[1::3], self.deaths[2::3], strict=True)
-        return ((each, (each.ended or 0, free_order(born, frees))) for each, born, frees in ends)
+    def finished(self, windows: list[Window]) -> Iterator[tuple[Tensor, Moment]]:
+        """The freed tensors that overlap a window, each with its end."""
+        deaths = np.array(self.deaths, np.int64).reshape(-1, 3)
+        near = np.zeros(len(deaths), bool)  # serials rule out most of them at once
+        for window in windows:
+            first, last = (order >> _FREE_BITS for _, order in (window.first, window.last))
+            near |= (deaths[:, 1] >= first) & (deaths[:, 0] <= last)
+        for tensor, (serial, latest, frees) in zip(
+            compress(self.dead, near.tolist()), deaths[near].tolist(), strict=True
+        ):
+            born = tensor.event.t, birth_order(serial)
+            freed = tensor.ended or 0, free_order(latest, frees)
+            if any(born <= window.last and freed > window.first for window in windows):
+                yield tensor, freed
 
     def steps(self) -> list[tuple[int, int]]:
         return [

@@ -29,6 +29,7 @@ GONE_SECONDS = 1.5  # a log that is missing for less may only be rotating
 _ROUND_SECONDS = 0.25  # for all ranks' turns; digests get what those leave
 _LEAST_TURN = 0.002
 _LEAST_DIGEST_SECONDS = 0.04
+_PRESSED_SECONDS = 3.0  # between digests while reading hardly keeps up
 
 
 def _allow_many_files() -> None:
@@ -114,14 +115,14 @@ class JobFollower:
 
     @property
     def is_behind(self) -> bool:
-        if self._turns or self._round_seconds > _ROUND_SECONDS:  # more has come meanwhile
+        if self.is_pressed:  # more has come meanwhile
             return True
         return any(file.follower and file.follower.is_behind for file in self._files.values())
 
     @property
     def is_pressed(self) -> bool:
         """Reading hardly keeps up, so other work should wait."""
-        return self._round_seconds > 2 * _ROUND_SECONDS
+        return bool(self._turns) or self._round_seconds > _ROUND_SECONDS
 
     def edition(self) -> object:
         """It differs whenever there is something new to show."""
@@ -136,7 +137,9 @@ class JobFollower:
         """
         stale = [file for file in self._files.values() if file.is_stale]
         seconds = max(_ROUND_SECONDS - self._round_seconds, _LEAST_DIGEST_SECONDS)
-        deadline = time.monotonic() + seconds * refresh
+        now, latest = time.monotonic(), max((f.digested_at for f in stale), default=0)
+        can_wait = self.is_pressed and now - latest < _PRESSED_SECONDS
+        deadline = now + seconds * (refresh and not can_wait)
         for file in sorted(stale, key=lambda file: file.digested_at):
             if file.needs_digest or time.monotonic() < deadline:
                 file.digest()
