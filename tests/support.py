@@ -4,6 +4,7 @@ import atexit
 import gzip
 import io
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -87,6 +88,16 @@ def cli_process(*arguments, stdin=b"", **options):
     command = [*STREAMPROF, *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, timeout=300, **options)
     return Outcome(done.returncode, done.stdout.decode(), done.stderr.decode())
+
+
+def small_disk(size, **environment):
+    """Options for a process whose files cannot grow beyond that size."""
+    resource = pytest.importorskip("resource")
+    return {
+        "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+        # Or Python would leave cut .pyc files.
+        "env": os.environ | environment | {"PYTHONDONTWRITEBYTECODE": "1"},
+    }
 
 
 def wait_for(question):

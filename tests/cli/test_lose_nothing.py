@@ -1,7 +1,6 @@
 """A command that fails or is stopped says so, and leaves what was there."""
 
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -10,11 +9,7 @@ import time
 import pytest
 
 from tests.compare.many_logs import write_training
-from tests.support import ROOT, STREAMPROF, cli, cli_process, wait_for
-
-
-def small_disk():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+from tests.support import ROOT, STREAMPROF, cli, cli_process, small_disk, wait_for
 
 
 @pytest.fixture
@@ -38,9 +33,8 @@ def test_unbuffered_output_to_a_full_disk_fails_and_says_why(command, tmp_path):
             [*STREAMPROF, *command, path],
             stdout=out,
             stderr=subprocess.PIPE,
-            env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"},
-            preexec_fn=small_disk,
             text=True,
+            **small_disk(300, PYTHONUNBUFFERED="1"),
         )
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
@@ -76,8 +70,7 @@ def test_a_failed_export_to_tensorboard_leaves_the_earlier_session(log, tmp_path
     export = ("export", log, "--to", "tensorboard", "-o", board)
     assert cli(*export).status == 0
     before = files()
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
-    assert "cannot write" in cli_process(*export, preexec_fn=small_disk, env=environment).error
+    assert "cannot write" in cli_process(*export, **small_disk(300)).error
     assert files() == before
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from streamprof import __version__
 from streamprof.base.units import parse_size, parse_time
-from tests.support import STREAMPROF, TRAINING_LOG, cli, cli_process, write_log
+from tests.support import STREAMPROF, TRAINING_LOG, cli, cli_process, small_disk, write_log
 
 MS = 10**6
 
@@ -87,12 +87,7 @@ def test_a_full_disk_leaves_the_last_good_snapshot_whole(tmp_path, log, monkeypa
 
 
 def test_a_write_that_fails_midway_is_one_line(tmp_path, log):
-    resource = pytest.importorskip("resource")
-    outcome = cli_process(
-        *("replay", log, "-o", tmp_path / "out"),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
-        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # or Python would leave cut .pyc files
-    )
+    outcome = cli_process("replay", log, "-o", tmp_path / "out", **small_disk(1000))
     assert "cannot write" in outcome.error
     assert list((tmp_path / "out").iterdir()) == []
 

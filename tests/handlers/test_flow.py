@@ -1,3 +1,4 @@
+from random import Random
 from xml.etree import ElementTree
 
 import pytest
@@ -112,3 +113,16 @@ def test_many_devices_get_coarser_tables_whenever_they_turn_up():
     assert max(early.timeline.max) == early.peak.bytes == full.peak.bytes
     assert (len(early.flow.chunks), early.flow.folded) == (125, 6000 - 125)
     assert [(row.step, row.last_step) for row in early.steps[:2]] == [(0, 3), (4, 7)]
+
+
+@pytest.mark.parametrize(("unit", "tick"), [(1, 1), (2**30, 2**20), (2**40, 2**40)])
+def test_the_chunks_of_greatest_area_are_kept_even_beyond_64_bits(monkeypatch, unit, tick):
+    monkeypatch.setattr("streamprof.handlers.flow.EXACT_CHUNKS", 200)
+    chance, collector, areas, t = Random(1), Collector(), {}, 0
+    for number in range(5000):
+        size, length = chance.randrange(1000) * unit, chance.randrange(1000) * tick
+        collector.feed([TensorProduce(t, number, size, 0), TensorRelease(t + length, number)])
+        areas[number], t = size * (length + 1), t + length
+    flow = collector.snapshot().to_dict()["devices"]["cpu"]["flow"]
+    assert sorted(areas[chunk["id"]] for chunk in flow["chunks"]) == sorted(areas.values())[-200:]
+    assert flow["folded"] == sum(map(bool, areas.values())) - 200

@@ -20,7 +20,7 @@ from streamprof import (
     TensorProduce,
     TensorRelease,
 )
-from tests.support import snapshot_of
+from tests.support import cli, snapshot_of, write_log
 
 
 def cpu(*events):
@@ -232,3 +232,23 @@ def test_events_that_a_reader_adds_on_request_are_not_counted():
     snapshot = snapshot_of([extra[0], TensorProduce(2, 1, 8), extra[1], Scope(4, "own")])
     assert snapshot.events == 2
     assert snapshot.devices["cpu"].peak.by_scope == {"op": 8}
+
+
+def test_plain_lines_in_a_row_go_to_their_own_thread_device_and_scope(tmp_path):
+    def produce(number, tid, device):
+        where = {"tid": tid, "device": device, "addr": 4096 * number}
+        return {"ev": "produce", "t": 1, "id": number, "size": 2**number, **where}
+
+    def scope(kind, name, tid):
+        return {"ev": kind, "t": 1, "name": name, "tid": tid}
+
+    records = [
+        *(scope("scope", "a", 0), scope("scope", "b", 1)),
+        *(produce(0, 0, "cpu"), produce(1, 1, "cpu"), produce(2, 1, "cuda:0")),
+        *(scope("scope_finish", "b", 1), produce(3, 1, "cuda:0")),
+    ]
+    devices = cli("replay", write_log(tmp_path / "log", records), "--json").json["devices"]
+    assert {name: each["peak"]["by_scope"] for name, each in devices.items()} == {
+        "cpu": {"a": 1, "b": 2},
+        "cuda:0": {"b": 4, "": 8},
+    }

@@ -177,3 +177,23 @@ def test_a_round_that_is_broken_off_goes_on_with_the_next_rank(tmp_path, follow,
     # An idle timeout must not take the quiet rest of a round for a quiet job.
     append(tmp_path / "rank0.jsonl", [{"ev": "release", "t": 2, "id": 1}])
     assert [job.poll() for _ in range(3)] == [True, True, False]
+
+
+def test_while_reading_is_pressed_bytes_stay_current_and_digests_wait(
+    tmp_path, follow, monkeypatch
+):
+    monkeypatch.setattr("streamprof.pipeline.follow.job._ROUND_SECONDS", 0)
+    monkeypatch.setattr("streamprof.pipeline.follow.job._LEAST_TURN", 60)
+    monkeypatch.setattr("streamprof.pipeline.follow.job._LEAST_DIGEST_SECONDS", 600)
+    monkeypatch.setattr("streamprof.pipeline.follow.job._PRESSED_SECONDS", 600)
+    (tmp_path / "rank0.jsonl").write_bytes(log_bytes([{"ev": "step", "t": 0, "step": 0}]))
+    job = follow(tmp_path)
+    for number in (1, 2):
+        append(tmp_path / "rank0.jsonl", [{"ev": "produce", "t": 1, "id": number, "size": 8}])
+        job.poll()
+        (rank,) = job.result().ranks
+        assert (rank.peak_bytes, job.file_of(rank).is_stale) == (8 * number, number == 2)
+
+    monkeypatch.setattr("streamprof.pipeline.follow.job._PRESSED_SECONDS", 0)
+    job.result()
+    assert not job.file_of(rank).is_stale
