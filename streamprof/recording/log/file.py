@@ -69,7 +69,7 @@ class LogFile:
         self._compress = _compressor(self.path)
         self._waiting = bytearray()
         self._lock = threading.RLock()  # a finalizer may write in the middle of a write
-        self._quiet_ticks = 0
+        self._written_at = time.monotonic()
         self._heartbeat = heartbeat
         with writing(self.path):
             self.is_stream = self.path.exists() and not self.path.is_file()  # a pipe or a device
@@ -92,7 +92,7 @@ class LogFile:
         if self._file.closed:  # tested first, as a forked child may inherit the lock held
             return
         with self._lock:
-            self._quiet_ticks = 0
+            self._written_at = time.monotonic()
             if self._compress is None:
                 self._put(lines)
                 return
@@ -132,11 +132,14 @@ class LogFile:
         with suppress(OSError):
             self._file.close()
 
-    def tick(self) -> None:
-        self._quiet_ticks += 1
-        if self._heartbeat and (self._quiet_ticks + 1) * _TICK_SECONDS >= HEARTBEAT_SECONDS:
+    def tick(self) -> float:
+        """Returns the seconds until the next, since each waking interrupts the program."""
+        longest_pause = HEARTBEAT_SECONDS - _TICK_SECONDS
+        if self._heartbeat and time.monotonic() - self._written_at >= longest_pause:
             self.write(_HEARTBEAT)
         self.flush()
+        until_heartbeat = self._written_at + longest_pause - time.monotonic()
+        return _TICK_SECONDS if self._compress else max(until_heartbeat, _TICK_SECONDS / 10)
 
     def _put(self, data: bytes) -> None:
         self.size += len(data)
@@ -157,9 +160,9 @@ class LogFile:
 
 def _tend(reference: weakref.ref[LogFile]) -> None:
     while (file := reference()) is not None and file.is_open:
-        file.tick()
+        seconds = file.tick()
         del file
-        time.sleep(_TICK_SECONDS)
+        time.sleep(seconds)
 
 
 _files: weakref.WeakSet[LogFile] = weakref.WeakSet()
