@@ -6,6 +6,7 @@ address and name share a template, and pack those into one string of bytes.
 
 import struct
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -39,23 +40,28 @@ class CompactTensor(Struct, eq=False, gc=False):
 
     def _event(self) -> TensorProduce:
         event = self.template.event
+        if not self.packed:
+            return event
         t, size, address = _NUMBERS.unpack_from(self.packed)
         addr = None if event.addr is None else address
         name = event.name and self._text()
         return replace(event, t=t, id=self.id, size=size, addr=addr, name=name)
 
     def _declaration(self) -> TensorDeclare | None:
-        if (declaration := self.template.declaration) is None:
-            return None
+        declaration = self.template.declaration
+        if declaration is None or not self.packed:
+            return declaration
         t, _, _ = _NUMBERS.unpack_from(self.packed)
         return TensorDeclare(t, self.id, self._text(), declaration.category)
 
     def _size(self) -> int:
-        size: int = _NUMBERS.unpack_from(self.packed)[1]
-        return size
+        return _NUMBERS.unpack_from(self.packed)[1] if self.packed else self.template.size
 
     def _address(self) -> int | None:
-        return None if self.template.address is None else _NUMBERS.unpack_from(self.packed)[2]
+        address = self.template.address
+        return (
+            address if address is None or not self.packed else _NUMBERS.unpack_from(self.packed)[2]
+        )
 
     @property
     def offset(self) -> int | None:
@@ -84,10 +90,7 @@ _PACKED = {
 
 
 def _field(name: str) -> property:
-    unpack = _PACKED.get(name)
-
-    def read(self: CompactTensor) -> Any:
-        return unpack(self) if unpack and self.packed else getattr(self.template, name)
+    read: Callable[[CompactTensor], object] = _PACKED.get(name) or attrgetter(f"template.{name}")
 
     def write(self: CompactTensor, value: object) -> None:
         if self.packed:
@@ -148,12 +151,13 @@ class Compactor:
         if hasattr(blank, "form"):
             blank.form = 0
         key = (astuple(blank), declaration and (declaration.category,), scope, account, step)
-        if key not in self._templates:
-            if len(self._templates) >= MAX_TEMPLATES:
-                self._templates.clear()
-            self._templates[key] = None
-            return full
-        template = self._templates[key] = self._templates[key] or replace(full, event=blank)
+        if (template := self._templates.get(key)) is None:
+            if key not in self._templates:
+                if len(self._templates) >= MAX_TEMPLATES:
+                    self._templates.clear()
+                self._templates[key] = None
+                return full
+            template = self._templates[key] = replace(full, event=blank)
         text = full.given_name.encode(errors="surrogatepass")
         serial = event.id if event.id == serial else serial  # one object for both
         return CompactTensor(template, numbers + text, event.id, serial)

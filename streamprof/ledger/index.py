@@ -53,6 +53,7 @@ class LiveIndex(Handler):
         self._live = live
         self._top = settings.top
         self._orders: dict[DeviceState, _Orders] = defaultdict(_Orders)
+        self._has_reported = False
         live.survivor_listeners.append(self)
 
     def survived(self, tensors: list[Tensor]) -> None:
@@ -102,8 +103,9 @@ class LiveIndex(Handler):
             by_birth = self.by_birth(device)
             result.live_count = len(by_birth)
             result.oldest = [tensor.info() for tensor in islice(by_birth, self._top)]
-            if len(by_birth) < _MANY:
+            if self._has_reported and len(by_birth) < _MANY:  # sorting pays only when asked again
                 largest = list(islice(self.by_size(device), self._top))
             else:
                 largest = heapq.nlargest(self._top, by_birth, key=attrgetter("size"))
             result.largest = [tensor.info() for tensor in largest]
+        self._has_reported = True

@@ -156,14 +156,15 @@ class Retention(Handler):
             change[1] -= 1
         self._deaths.clear()
         for tensor in survivors:
-            size = taken(tensor)
-            if not size or tensor.event.preexisting:
+            event, size = tensor.event, taken(tensor)
+            if not size or event.preexisting:
                 continue
-            site = self._by_stack.get((tensor.account, tensor.event.stack)) or self._site(tensor)
+            site = self._by_stack.get((tensor.account, event.stack)) or self._site(tensor)
             born = first + bisect_left(ends, tensor.serial)
-            site.rounding += size - tensor.size
+            requested = tensor.size
+            site.rounding += size - requested
             site.cohorts[born] = site.cohorts.get(born, 0) + size
-            if (born, tensor.size) > (site.example_born, site.example.size):
+            if (born, requested) > (site.example_born, site.example.size):
                 site.example, site.example_born = tensor, born
             self._kept[tensor.serial] = site, born
             change = changes.setdefault(site, [0, 0])
