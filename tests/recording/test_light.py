@@ -10,6 +10,7 @@ import pytest
 
 from streamprof.recording import record, step
 from tests.recording.recorded import nn, records_of, torch
+from tests.recording.traced_monitoring import TracedMonitoring
 from tests.support import cli, cli_process, wait_for
 
 pytestmark = pytest.mark.usefixtures("small_heap")
@@ -195,8 +196,9 @@ def too_much():
     return torch.empty(2**60, dtype=torch.uint8)
 
 
-@pytest.mark.skipif(not hasattr(sys, "monitoring"), reason="needs Python 3.12")
 def test_failures_that_the_program_catches_are_listed_before_its_handler_runs(path, monkeypatch):
+    if not hasattr(sys, "monitoring"):
+        monkeypatch.setattr(sys, "monitoring", TracedMonitoring(), raising=False)
     monkeypatch.setattr("streamprof.recording.torch.census.SEARCH_SECONDS", 30)
 
     def attempt(count):
