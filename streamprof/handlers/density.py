@@ -39,17 +39,18 @@ class Boxes(NamedTuple):
         return cls(address.view(np.uint64), size, start, end)
 
 
-def _touched_cells(first: Unsigned, last: Unsigned, rows: int) -> Unsigned | None:
-    """All cells in these inclusive ranges, or None if they are more than the rows."""
-    first, last = np.sort(first), np.sort(last)
-    opens = np.concatenate(([True], first[1:] > last[:-1]))
-    first, last = first[opens], last[np.append(opens[1:], True)]
-    if (last - first).sum(dtype=np.float64) + len(first) > rows:
-        return None
+def _touched_cells(first: Unsigned, last: Unsigned, rows: int) -> tuple[Unsigned, int]:
+    """All cells in these inclusive ranges, and how often they had to double to fit the rows."""
+    first, last, doublings = np.sort(first), np.sort(last), 0
+    while True:
+        opens = np.concatenate(([True], first[1:] > last[:-1]))
+        first, last = first[opens], last[np.append(opens[1:], True)]
+        if (last - first).sum(dtype=np.float64) + len(first) <= rows:
+            break
+        first, last, doublings = first >> np.uint64(1), last >> np.uint64(1), doublings + 1
     lengths = (last - first).astype(np.int64) + 1
     offsets = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    cells: Unsigned = np.repeat(first, lengths) + offsets.astype(np.uint64)
-    return cells
+    return np.repeat(first, lengths) + offsets.astype(np.uint64), doublings
 
 
 class DensityGrid:
@@ -167,17 +168,11 @@ class DensityGrid:
     def _fit_addresses(self, low: Unsigned, high: Unsigned) -> None:
         # No shift that leaves the largest box more than all the rows can do.
         shift = max(self._address_shift, shift_to_fit(int((high - low).max()), self._rows) - 1)
-        while True:
-            old = self._cells >> np.uint64(shift - self._address_shift)
-            cells = _touched_cells(
-                np.append(low >> np.uint64(shift), old),
-                np.append(high >> np.uint64(shift), old),
-                self._rows,
-            )
-            if cells is not None:
-                break
-            shift += 1
-        rows = np.searchsorted(cells, old)
+        old = self._cells >> np.uint64(shift - self._address_shift)
+        first, last = (np.append(edge >> np.uint64(shift), old) for edge in (low, high))
+        cells, doublings = _touched_cells(first, last, self._rows)
+        shift += doublings
+        rows = np.searchsorted(cells, old >> np.uint64(doublings))
         # New cells above all the old ones, as a growing heap brings them, move no row.
         if shift != self._address_shift or (rows != np.arange(len(old))).any():
             merged = np.zeros_like(self._corners)
