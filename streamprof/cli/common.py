@@ -139,7 +139,7 @@ def load(
         raise typer.BadParameter("--until and --step each say where to stop; give only one")
     with progress_bar(file) as progress:
         input = Input(file, options, progress)
-        collector = collector or new_collector()
+        collector = collector or new_collector(drawn=False)
         driver = Driver(input, collector, until=until, step=step, periodic=periodic)
         return driver.run(accept_saved=accept_saved)
 

@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Say why memory ran out or grows, and what to change."""
     options = ReadOptions(module=module, memory_space=memory_space)
-    collector = new_collector(capacity=capacity)
+    collector = new_collector(capacity=capacity, drawn=False)
     snapshot = common.load(file, collector, options, until=until, step=step, accept_saved=True)
     if as_json:
         common.print_json(

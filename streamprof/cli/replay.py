@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Read a recorded trace, and say what held memory at the peak."""
     folder = periodic.open_folder(file, output, every, every_events, keep)
-    collector = new_collector(top=top, capacity=capacity)
+    collector = new_collector(top=top, capacity=capacity, drawn=as_json or folder is not None)
     schedule = None
     if every is not None or every_events is not None:
         if folder is None:

@@ -53,6 +53,21 @@ def _touched_cells(first: Unsigned, last: Unsigned, rows: int) -> tuple[Unsigned
     return np.repeat(first, lengths) + offsets.astype(np.uint64), doublings
 
 
+class BoxCount:
+    """Stands in for a grid that nobody will look at."""
+
+    count = 0
+
+    def fork(self) -> "BoxCount":
+        return copy.copy(self)
+
+    def add(self, table: Unsigned) -> None:
+        self.count += int(np.count_nonzero(table[:, 1]))
+
+    def result(self, end: int, packed: bool) -> None:
+        return None
+
+
 class DensityGrid:
     def __init__(self, start: int, resolution: Resolution) -> None:
         self._start = self._end = start

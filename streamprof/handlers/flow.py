@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from streamprof.handlers.chunks import ChunkFeed, Placed, chunk_of
 from streamprof.handlers.curve import int_array
-from streamprof.handlers.density import Boxes, DensityGrid
+from streamprof.handlers.density import BoxCount, Boxes, DensityGrid
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.resolution import Resolution
@@ -32,9 +32,9 @@ def _ranking(boxes: Boxes) -> NDArray[np.intp]:
 class _Lane:
     """One device's chunks with real addresses, or its packed ones."""
 
-    def __init__(self, start: int, packed: bool, resolution: Resolution) -> None:
+    def __init__(self, grid: DensityGrid | BoxCount, packed: bool, resolution: Resolution) -> None:
         self.packed = packed
-        self.grid = DensityGrid(start, resolution)
+        self.grid = grid
         self._resolution = resolution
         # Those that may yet be drawn exactly. Keeping the tensors themselves would pin small
         # objects all over Python's heap, which slows every later allocation.
@@ -86,7 +86,10 @@ class _Lane:
 
 
 class FlowHandler(Handler):
+    """Findings read the exact chunks. Only pictures need the density, which `is_drawn` asks for."""
+
     def __init__(self, live: LiveState, feed: ChunkFeed) -> None:
+        self.is_drawn = True
         self._live = live
         self._feed = feed
         self._lanes: dict[tuple[DeviceState, bool], _Lane] = {}
@@ -95,8 +98,9 @@ class FlowHandler(Handler):
 
     def _lane(self, device: DeviceState, packed: bool) -> _Lane:
         if (device, packed) not in self._lanes:
-            live = self._live
-            self._lanes[device, packed] = _Lane(live.clock.start, packed, live.resolution)
+            start, resolution = self._live.clock.start, self._live.resolution
+            grid = DensityGrid(start, resolution) if self.is_drawn else BoxCount()
+            self._lanes[device, packed] = _Lane(grid, packed, resolution)
         return self._lanes[device, packed]
 
     def _take_finished(self, device: DeviceState, placed: Placed) -> None:
@@ -129,4 +133,4 @@ class FlowHandler(Handler):
             flow.chunks += chunks
             if density := lane.grid.result(snapshot.t, lane.packed):
                 flow.density.append(density)
-                flow.folded += lane.grid.count
+            flow.folded += lane.grid.count

@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from streamprof.base.plugins import HANDLERS, load_plugins
 from streamprof.findings import FINDINGS
 from streamprof.handlers import FIGURES
+from streamprof.handlers.flow import FlowHandler
 from streamprof.ledger.collector import Collector
 from streamprof.ledger.handler import Handler, Settings
 
@@ -28,6 +29,14 @@ def _is_handler(found: object) -> bool:
 
 
 def new_collector(
-    questions: Questions | None = None, *, top: int = 20, capacity: int | None = None
+    questions: Questions | None = None,
+    *,
+    top: int = 20,
+    capacity: int | None = None,
+    drawn: bool = True,
 ) -> Collector:
-    return Collector(Settings(top, capacity), everything() if questions is None else questions)
+    """A command that neither draws nor saves its snapshot is quicker without `drawn`."""
+    collector = Collector(Settings(top, capacity), everything() if questions is None else questions)
+    if not drawn:
+        collector.need(FlowHandler).is_drawn = False
+    return collector

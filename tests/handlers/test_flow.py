@@ -5,6 +5,8 @@ import pytest
 
 from streamprof import Collector, TensorProduce, TensorRelease
 from streamprof.events import DeviceInfo, Step
+from streamprof.handlers.flow import EXACT_CHUNKS
+from streamprof.pipeline.questions import new_collector
 from tests.support import cli, snapshot_of, write_log
 
 SVG, TAG = "{http://www.w3.org/2000/svg}", "{https://megengine.org.cn}"
@@ -126,3 +128,23 @@ def test_the_chunks_of_greatest_area_are_kept_even_beyond_64_bits(monkeypatch, u
     flow = collector.snapshot().to_dict()["devices"]["cpu"]["flow"]
     assert sorted(areas[chunk["id"]] for chunk in flow["chunks"]) == sorted(areas.values())[-200:]
     assert flow["folded"] == sum(map(bool, areas.values())) - 200
+
+
+def test_a_snapshot_that_is_not_drawn_lacks_only_the_density():
+    random, chunks = Random(0), 3 * EXACT_CHUNKS
+    snapshots = []
+    events = [
+        (TensorProduce(2 * n, n, random.randrange(3) * 512, 4096 * n), TensorRelease(2 * n + 1, n))
+        for n in range(chunks)
+    ]
+    for drawn in (True, False):
+        collector = new_collector(drawn=drawn)
+        for pair in events:
+            collector.feed(pair)
+        snapshots.append(collector.snapshot())
+    full, quick = (snapshot.devices["cpu"].flow for snapshot in snapshots)
+    assert quick.folded == sum(produce.size > 0 for produce, _ in events) - EXACT_CHUNKS
+    assert full.density
+    assert not quick.density
+    full.density = []
+    assert snapshots[0] == snapshots[1]
