@@ -48,6 +48,17 @@ PROGRAMS = {
         for _ in range(8):
             holder.items.add(train())  # stores
     """,
+    ("answers", "container"): """
+        import concurrent.futures
+        answers = {}
+        @torch.no_grad()
+        def serve(number, request):
+            answer = model(request)
+            answers[number] = answer  # stores
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            for number in range(40):
+                pool.submit(serve, number, torch.ones(4, 8)).result()
+    """,
     ("Registry.seen", "container"): """
         class Registry:
             seen = collections.OrderedDict()
@@ -245,6 +256,24 @@ def test_a_keeper_is_named_with_its_kind_and_its_storing_line(keeper, kind, prog
     found = keepers(Path(program_logs[keeper, kind]))[-1]
     assert (found["keeper"], found["kinds"][0]) == (keeper, kind)
     assert found["stored_at"] == f"program.py:{line}"
+
+
+def test_a_line_is_not_blamed_for_what_another_thread_stores_meanwhile(path):
+    program = """
+        inbox, seen = queue.Queue(), []
+        def consume():
+            for output in iter(inbox.get, None):
+                seen.append(output)
+                inbox.task_done()
+        threading.Thread(target=consume).start()
+        for _ in range(12):
+            inbox.put(train())
+            inbox.join()
+        inbox.put(None)
+    """
+    jobs = json.dumps([(str(path), text_of(program))])
+    subprocess.run([sys.executable, "-c", RECORD_EACH], input=jobs, text=True, check=True)
+    assert {(each["keeper"], each.get("stored_at")) for each in keepers(path)} == {("seen", None)}
 
 
 def test_the_search_runs_none_of_the_programs_code(path):

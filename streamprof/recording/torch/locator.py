@@ -117,6 +117,7 @@ class Locator:
             self._pass = self._sites.current_pass
             self.passes += 1
             site = self._pass.site
+        self._keepers.trace_this_thread()
         if site.round == self._keepers.round:
             self._keepers.end_round()
         site.round = self._keepers.round

@@ -20,7 +20,7 @@ from streamprof.recording.torch.keepers.references import (
     shown_bytes,
 )
 from streamprof.recording.torch.keepers.search import Link, Path, is_bounded
-from streamprof.recording.torch.keepers.storing import Store, Tripwire, tripwire_for
+from streamprof.recording.torch.keepers.tripwires import Store, Tripwire, tripwire_for
 from streamprof.recording.torch.storages import Tracked
 
 _KINDS = "cycle exception graph view cache hook default closure container"

@@ -9,7 +9,7 @@ from streamprof.recording.log.journal import Journal
 from streamprof.recording.torch.keepers.naming import Holding, holdings, joined_by_store
 from streamprof.recording.torch.keepers.piles import Bar, Pile, Piles
 from streamprof.recording.torch.keepers.search import find_paths, undisturbed
-from streamprof.recording.torch.keepers.storing import StoreTrace
+from streamprof.recording.torch.keepers.store_trace import StoreTrace
 from streamprof.recording.torch.storages import Storages
 
 SEARCH_SECONDS = 0.75  # naming what was found takes a little more
@@ -75,6 +75,10 @@ class KeeperWatch:
     @property
     def is_tracing(self) -> bool:
         return self._trace is not None
+
+    def trace_this_thread(self) -> None:
+        if self._trace is not None:
+            self._trace.join()
 
     def search(self, piles: list[Pile]) -> None:
         if not piles:

@@ -1,15 +1,13 @@
-"""Finds the line that stores into a keeper, by tracing the program until the keeper changes."""
+"""Ways to notice that a line of the program has stored something in a keeper."""
 
 from __future__ import annotations
 
 import dis
-import linecache
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -18,12 +16,6 @@ from torch import Tensor
 from streamprof.recording.torch.keepers import references
 from streamprof.recording.torch.keepers.references import ATOMS, Edge, is_a, length
 from streamprof.recording.torch.keepers.search import Path
-from streamprof.recording.torch.keepers.variables import callers, variables_of
-from streamprof.recording.torch.sites import BACKWARD_CALL, Source, source_of
-from streamprof.recording.torch.uncompiled import never_compiled
-
-MOST_EVENTS = 1_000_000  # about half a second of tracing
-MOST_TRIPWIRES = 16
 
 _ALONE = 2  # the references to an object that only we hold, as `getrefcount` sees them
 _VERSION = vars(Tensor.__mro__[1])["_version"].__get__
@@ -40,6 +32,7 @@ class Tripwire:
     """Says whether the line that has just run stored something."""
 
     store: Store | None = None
+    names: frozenset[str] = frozenset()  # on the way to the keeper
 
     def is_tripped(self, code: CodeType, line: int) -> bool:
         raise NotImplementedError
@@ -58,18 +51,24 @@ class _Assignment(Tripwire):
         return code is self._code and line in _lines_storing(code, self._name, False)
 
 
-@lru_cache(maxsize=256)
-def _lines_storing(code: CodeType, name: str, is_attribute: bool) -> frozenset[int]:
-    """Of a variable's, those that also read it, if any do: the others start it anew."""
-    starts = dict(dis.findlinestarts(code))
-    stores: set[int] = set()
-    loads: set[int] = set()
-    line = 0
+def names_by_line(code: CodeType) -> Iterator[tuple[int, str, str]]:
+    """The line, the operation and the name, wherever the code names a variable or an attribute."""
+    starts, line = dict(dis.findlinestarts(code)), 0
     for instruction in dis.get_instructions(code):
         line = starts.get(instruction.offset) or line
         operation, value = instruction.opname, instruction.argval
-        is_named = name in value if type(value) is tuple else value == name
-        if is_named and ("ATTR" in operation) == is_attribute and "CONST" not in operation:
+        for name in value if type(value) is tuple else (value,):
+            if type(name) is str and "CONST" not in operation:
+                yield line, operation, name
+
+
+@lru_cache(maxsize=256)
+def _lines_storing(code: CodeType, name: str, is_attribute: bool) -> frozenset[int]:
+    """Of a variable's, those that also read it, if any do: the others start it anew."""
+    stores: set[int] = set()
+    loads: set[int] = set()
+    for line, operation, named in names_by_line(code):
+        if named == name and ("ATTR" in operation) == is_attribute:
             (stores if operation.startswith("STORE") else loads).add(line)
     return frozenset(stores if is_attribute else stores & loads or stores)
 
@@ -150,6 +149,14 @@ def _reader(holder: Any, edge: Edge) -> tuple[Any, Callable[[Any], Any]] | None:
 
 def tripwire_for(path: Path, depth: int, is_regrown: bool) -> Tripwire | None:
     """For the keeper that the path's first `depth` steps lead to."""
+    if tripwire := _fitting(path, depth, is_regrown):
+        edges = (*path.cycle, *(link.edge for link in path.links[:depth]))
+        parts = {part for edge in edges for part in str(edge.key).split(".")}
+        tripwire.names = frozenset(parts - {"self"})
+    return tripwire
+
+
+def _fitting(path: Path, depth: int, is_regrown: bool) -> Tripwire | None:
     if path.cycle:
         # An attribute that holds a container was most likely set while that was empty.
         steps = zip(path.cycle, (*path.cycle[1:], path.cycle[0]), strict=True)
@@ -175,94 +182,3 @@ def tripwire_for(path: Path, depth: int, is_regrown: bool) -> Tripwire | None:
     if reader is not None:
         return (_Regrowth if is_regrown else _Change)(*reader)
     return _Assignment(str(edge.key), None) if edge.style == "attribute" else None
-
-
-class _Line(NamedTuple):
-    code: CodeType
-    number: int
-
-
-class StoreTrace:
-    """Traces this thread's lines outside PyTorch, unless a debugger or a coverage tool does."""
-
-    def __init__(self, tripwires: list[Tripwire]) -> None:
-        self._waiting = tripwires[:MOST_TRIPWIRES] if sys.gettrace() is None else []
-        self._thread = threading.get_ident()
-        self._events_left = MOST_EVENTS
-        self._last: _Line | None = None
-        self._trace = self._event
-        if self._waiting:
-            frames = [f for f in callers(sys._getframe()) if source_of(f.f_code.co_filename)]
-            for frame in frames:
-                frame.f_trace = self._trace
-            self._last = _line_of(frames[0]) if frames else None
-            sys.settrace(self._trace)
-
-    @property
-    def is_over(self) -> bool:
-        return not self._waiting
-
-    def stop(self) -> None:
-        """On another thread, the trace ends itself with its next event."""
-        self._waiting = []
-        if threading.get_ident() != self._thread:
-            return
-        if sys.gettrace() is self._trace:
-            sys.settrace(None)
-        for frame in callers(sys._getframe(1)):
-            if frame.f_trace is self._trace:
-                frame.f_trace = None
-                variables_of(frame)  # drops the snapshot that Python 3.10 takes for each event
-
-    @never_compiled
-    def _event(self, frame: FrameType, event: str, _: object) -> Any:
-        self._events_left -= 1
-        if not self._waiting or self._events_left < 0:
-            self._waiting = []
-            sys.settrace(None)
-            return None
-        if event == "call" and not source_of(frame.f_code.co_filename):
-            return None
-        if self._last is not None:
-            self._look(self._last, frame.f_back if event == "call" else frame)
-        if event == "return":
-            outer = (f for f in callers(frame.f_back) if source_of(f.f_code.co_filename))
-            self._last = next(map(_line_of, outer), None)
-        else:
-            self._last = _line_of(frame)
-        return self._trace
-
-    def _look(self, last: _Line, frame: FrameType | None) -> None:
-        for tripwire in self._waiting:
-            try:
-                if not tripwire.is_tripped(*last):
-                    continue
-                tripwire.store = _store(last, frame)
-            except Exception:  # it would be raised in the program's own line
-                pass
-            self._waiting = [each for each in self._waiting if each is not tripwire]
-
-
-def _line_of(frame: FrameType) -> _Line:
-    return _Line(frame.f_code, frame.f_lineno or 0)
-
-
-def _store(last: _Line, innermost: FrameType | None) -> Store:
-    frames = list(callers(innermost))
-    start = next((at for at, frame in enumerate(frames) if frame.f_code is last.code), len(frames))
-    outer = frames[start + 1 :]
-    users = (frame for frame in outer if source_of(frame.f_code.co_filename) is Source.USER)
-    caller = next(users, None)
-    in_hook = False
-    for callee, frame in zip(frames[start:], outer, strict=False):
-        if not source_of(frame.f_code.co_filename):
-            text = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-            by_engine = frame.f_code is BACKWARD_CALL and callee.f_code.co_name != "apply"
-            in_hook = by_engine or "hook(" in text
-            break
-    return Store(
-        f"{last.code.co_filename}:{last.number}",
-        getattr(last.code, "co_qualname", last.code.co_name),
-        caller and f"{caller.f_code.co_filename}:{caller.f_lineno}",
-        in_hook,
-    )
