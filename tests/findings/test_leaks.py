@@ -577,3 +577,18 @@ def test_tensors_that_come_and_go_at_one_instant_are_no_leak():
     for event in story.events:
         event.t = 0
     assert story.findings("leak") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("{}.weight.exp_avg", []), ("0.weight.exp_avg", [MIB]), ("copy{}.exp_avg", [MIB])],
+    ids=["each parameter's own", "one parameter's again", "of no parameter"],
+)
+def test_optimizer_state_leaks_unless_each_parameter_gets_it_once(name, expected):
+    story = Story()
+    for layer in range(20):
+        story.new(MIB, name=f"{layer}.weight", category="parameter")
+    for layer in range(20):
+        story.train()
+        story.new(MIB, "optimizer", name=name.format(layer), category="optimizer")
+    assert [rate for _, rate in leaks(story)] == expected

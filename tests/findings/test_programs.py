@@ -18,6 +18,7 @@ KEPT = {
     "keep_running_total.py": ("total", "total += loss", 301_060, "loss.item()"),
     "keep_small_slice.py": ("previews", "previews.append", 1_048_576, ".clone()"),
     "keep_cycle.py": ("Batch.on_done.__self__", "self.on_done =", 262_144, "Break the cycle"),
+    "keep_sampling_graph.py": ("sample", "sample = sample -", 163_840, "torch.no_grad()"),
     "miss_eval_after_training.py": ("predictions", "predictions.append", 256_000, ".item()"),
     "miss_unmarked_scope.py": ("served", "served.append", 65_536, ".item()"),
     "miss_unmarked_scope.py --scope load_batch": ("served", "served.append", 65_536, ".item()"),
@@ -35,9 +36,8 @@ HEALTHY = [
 
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
-    return recorded(
-        tmp_path_factory.mktemp("logs"), [*KEPT, *FIXED, *HEALTHY, "miss_epoch_pileup.py"]
-    )
+    others = ("miss_epoch_pileup.py", "keep_optimizers.py")
+    return recorded(tmp_path_factory.mktemp("logs"), [*KEPT, *FIXED, *HEALTHY, *others])
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +58,12 @@ def test_a_leak_is_one_finding_with_its_keeper_its_storing_line_and_advice_that_
     assert file.endswith(command.split()[0])
     assert storing in (PROGRAMS / file).read_text().splitlines()[int(line) - 1]
     assert advice in leak.advice
+
+
+def test_optimizers_that_are_made_again_and_again_leak_their_state(logs):
+    (leak,) = replay(logs["keep_optimizers.py"]).findings
+    assert (leak.kind, leak.cause, leak.bytes_per_step) == ("leak", "optimizer", 2 * 16_384 + 4)
+    assert "once, before the loop" in leak.advice
 
 
 def test_what_piles_up_through_each_epoch_is_found_with_the_peak_of_the_fixed_program(logs):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from streamprof.events.frames import blamed_frame
 from streamprof.findings.held.uses import Saving
-from streamprof.findings.leaks.passes import PassLog
+from streamprof.findings.leaks.passes import MODEL_PHASES, PassLog
 from streamprof.findings.leaks.series import FEWEST_PERIODS
 from streamprof.findings.sites import SiteKey, site_key
 from streamprof.ledger.stacks import StackTable
@@ -55,9 +55,8 @@ class Reach:
             return True
         if phase in ("backward", "optimizer") or tensor.category == "kv_cache":
             return False
-        return not (
-            self._was_saved(tensor) or self._is_put_aside(tensor) or self._is_inside_a_call(tensor)
-        )
+        keepers = (self._was_saved, self._is_put_aside, self._is_inside_a_call, self._is_argument)
+        return not any(keeps(tensor) for keeps in keepers)
 
     def _was_saved(self, tensor: Tensor) -> bool:
         """Autograd freed it, in the middle of a backward pass."""
@@ -79,3 +78,11 @@ class Reach:
             return False
         line = blamed_frame(self._stacks.frames(tensor.event.stack))
         return line in self._stacks.frames(peak.event.stack)
+
+    def _is_argument(self, tensor: Tensor) -> bool:
+        """Python holds a model's input until the call returns, whether or not it has a name."""
+        peak, use = self._device.peak_tensor, tensor.last_use
+        if tensor.category != "input" or peak is None or use is None or not peak.scope:
+            return False
+        running = self._passes.at(peak.serial)
+        return running.phase in MODEL_PHASES and self._passes.at(use[0]) == running

@@ -85,6 +85,8 @@ def finding_of(kind: str, leaks: Sequence[Leak], t: int, stacks: StackTable) -> 
         for frame in stacks.frames(leaks[0].example.event.stack)
     ):
         cause = "trainer"
+    elif leaks[0].example.category == "optimizer":
+        cause = "optimizer"
     rounding = round(sum(leak.bytes * (1 - leak.asked) for leak in leaks))
     return Finding(
         kind,

@@ -113,7 +113,7 @@ def _explained(finding: Finding, event: Keeper) -> Finding:
     finding.stored_at, finding.stored_in = event.stored_at, event.stored_in
     finding.stored_from = event.stored_from
     kind = shorten(event.kinds[0], MAX_TEXT) if event.kinds else "container"
-    if kind != "container" or finding.cause not in ("replaced", "trainer"):
+    if kind != "container" or finding.cause not in ("replaced", "trainer", "optimizer"):
         finding.cause = kind
     if event.view_bytes:
         finding.figures["view"] = event.view_bytes

@@ -27,9 +27,11 @@ class MarkedLeaks:
         return self._books.open_changes()
 
     def on_device(self, device: DeviceState) -> list[Leak]:
-        sites = [site for site in self._books.sites.values() if site.account.device is device]
         leaks, others = [], []
-        for site in sites:
+        for site in self._books.sites.values():
+            # State that comes late, as layers are unfrozen, ends with the last parameter.
+            if site.account.device is not device or site.state_names:
+                continue
             if self._has_turned_over(site):
                 others.append(site)
             elif leak := self._early(site) or self._accumulated(site) or self._regrown(site):

@@ -52,6 +52,8 @@ class Site:
         self.rises: list[Rise] = []  # since its bytes last fell
         self.earlier_high = 0  # the most bytes before that fall
         self.was_emptied = False  # one step freed nearly all that many had left
+        # The names of all that it has kept, while each is a different parameter's state.
+        self.state_names: set[str] | None = set()
 
     @property
     def lifetime(self) -> int:
@@ -59,6 +61,7 @@ class Site:
         return max(self._runner_up, min(self.longest_life, 1))
 
     def freed(self, size: int, born: int, died: int) -> None:
+        self.state_names = None
         if left := self.cohorts[born] - size:
             self.cohorts[born] = left
         else:
@@ -107,6 +110,7 @@ class Retention(Handler):
         self._kept: dict[int, tuple[Site, int]] = {}  # site and step of birth, by serial
         self._deaths: list[tuple[Site, int, int, int]] = []
         self._older: Counter[DeviceState] = Counter()
+        self._parameters: set[str] = set()  # their names, gathered anew for a booking that asks
 
     def on_step(self, event: Step) -> None:
         self.marks += 1
@@ -155,6 +159,7 @@ class Retention(Handler):
             change[0] -= size
             change[1] -= 1
         self._deaths.clear()
+        self._parameters.clear()
         for tensor in survivors:
             event, size = tensor.event, taken(tensor)
             if not size or event.preexisting:
@@ -167,6 +172,11 @@ class Retention(Handler):
             if (born, requested) > (site.example_born, site.example.size):
                 site.example, site.example_born = tensor, born
             self._kept[tensor.serial] = site, born
+            if (names := site.state_names) is not None:
+                if tensor.name not in names and self._is_state(tensor):
+                    names.add(tensor.name)
+                else:
+                    site.state_names = None
             change = changes.setdefault(site, [0, 0])
             change[0] += size
             change[1] += 1
@@ -180,6 +190,15 @@ class Retention(Handler):
         for device, size in self._older.items():
             self.older_freed[device].append((last, size))
         self._older.clear()
+
+    def _is_state(self, tensor: Tensor) -> bool:
+        """Named after a live parameter, as `fc.weight.exp_avg` is."""
+        if tensor.category not in ("optimizer", "gradient") or "." not in tensor.name:
+            return False
+        if not self._parameters:
+            owners = self._live.owners()
+            self._parameters = {"", *(t.name for t in owners if t.category == "parameter")}
+        return tensor.name.rpartition(".")[0] in self._parameters
 
     def _key(self, tensor: Tensor) -> tuple[ScopeAccount, str]:
         return tensor.account, self._live.stacks.line(tensor.event.stack)

@@ -12,6 +12,7 @@ from streamprof.snapshot.findings import Growth
 
 FEWEST_PERIODS = 8
 _LONGEST_CYCLE = 32  # tensors
+_SETTLING = 2  # rounds
 
 
 class Series:
@@ -51,6 +52,11 @@ class Series:
         """As the timeline counts it, without rounding to blocks."""
         first, last = (bisect_right(self.times, t) for t in (start, end))
         return round((self._totals[last] - self._totals[first]) * self._asked)
+
+    def keeps_step_with(self, other: "Series") -> bool:
+        """Whether one of its rounds lies between each two of the other's, but for the first few."""
+        turns = {bisect_right(other._firsts, serial) for serial in self._firsts}
+        return max(len(self.times), len(other.times)) - len(turns) <= _SETTLING
 
     def rate(self) -> float:
         usual = median_low(self.sizes)

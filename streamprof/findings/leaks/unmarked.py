@@ -84,11 +84,17 @@ class UnmarkedGrowth:
         """Those that a loop made, and that are no queue."""
         largest = sorted(candidates, key=lambda series: -series.bytes)[:_CANDIDATES]
         found: list[Series] = []
+        unsure: list[Series] = []
         for series in sorted(largest, key=lambda series: -series.span):
-            grows = self._lifts_floor(series, found) and not self._turns_over(series)
-            if grows and self._loops.made(series, self._swing(series)):
-                found.append(series)
-        return found
+            if self._lifts_floor(series, found) and not self._turns_over(series):
+                is_sure = self._loops.made(series, self._swing(series))
+                (found if is_sure else unsure).append(series)
+        # One site may show the loop, as a module that is called again does, for all that it runs.
+        return found + [
+            series
+            for series in unsure
+            if series.example.category not in STATE and any(map(series.keeps_step_with, found))
+        ]
 
     def regrown(self, tensors: Iterable[Tensor]) -> list[tuple[Leak, int]]:
         """A model's cache of keys and values grows so too, with a tensor for each of the two."""

@@ -20,12 +20,14 @@ _ADVICE = {
     "trainer": "Give Trainer a preprocess_logits_for_metrics that returns only what the metric "
     "needs, such as logits.argmax(-1), or set batch_eval_metrics=True. On a GPU, "
     "eval_accumulation_steps=1 moves the pile to the host.",
+    "optimizer": "This is an optimizer's state. Make the optimizer and its parameters once, before "
+    "the loop. If it keeps a history, as LBFGS does, the growth ends at its history_size.",
     "container": "Store less in {keeper}: a number from .item(), or .detach().cpu() if you need "
     "the values. Or bound it, as with deque(maxlen=...), or clear it.",
     "graph": "Cut the autograd graph off what goes into {keeper}: store or add loss.item(), or "
     ".detach() the tensor. If no backward pass needs it, compute it under torch.no_grad().",
-    "view": "Store a .clone() of the slice in {keeper}, since a view keeps all of its storage "
-    "alive.",
+    "view": "Store a .clone() of the slice in {keeper}, or a .copy() of a NumPy one, since a view "
+    "keeps all of its storage alive.",
     "cycle": "Break the cycle through {keeper}: set that reference to None when you are done, or "
     "make it a weakref. Until then del frees nothing, and only the garbage collector does.",
     "cache": "Do not cache calls whose arguments or results hold tensors, such as a method, whose "

@@ -241,6 +241,22 @@ def decoding_with_a_cache():
     return locals()
 
 
+def layers_unfrozen_in_turn():
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(12))).requires_grad_(False)
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(24):
+        model[-1 - step // 2].requires_grad_(True)
+        update(optimizer, model(batch()[0]).sum())
+    return locals()
+
+
+def inference_on_large_inputs():
+    model = mlp(inputs=128)
+    with torch.no_grad():
+        hits = sum(model(torch.randn(512, 128)).argmax(1).sum().item() for _ in range(12))
+    return locals()
+
+
 def power_iteration():
     matrix, vector = torch.randn(128, 128), torch.randn(128, 8)
     for _ in range(50):
