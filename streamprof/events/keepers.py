@@ -8,7 +8,7 @@ class Keeper(Remark, tag="keeper"):
 
     keeper: str  # such as logger.history['loss']
     ids: tuple[int, ...]  # one from each site whose tensors it holds
-    # container, graph, view, cycle, cache, hook, exception, closure or default; the surest first
+    # Such as container, graph, view or cycle; the surest first.
     kinds: tuple[str, ...] = ()
     stored_at: str | None = None  # such as train.py:41
     stored_in: str | None = None  # the function of that line

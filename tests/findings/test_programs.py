@@ -19,6 +19,7 @@ KEPT = {
     "keep_small_slice.py": ("previews", "previews.append", 1_048_576, ".clone()"),
     "keep_cycle.py": ("Batch.on_done.__self__", "self.on_done =", 262_144, "Break the cycle"),
     "keep_sampling_graph.py": ("sample", "sample = sample -", 163_840, "torch.no_grad()"),
+    "keep_retained_graph.py": ("state", "state = torch.tanh", 8192, ".detach()"),
     "miss_eval_after_training.py": ("predictions", "predictions.append", 256_000, ".item()"),
     "miss_unmarked_scope.py": ("served", "served.append", 65_536, ".item()"),
     "miss_unmarked_scope.py --scope load_batch": ("served", "served.append", 65_536, ".item()"),
@@ -36,7 +37,7 @@ HEALTHY = [
 
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
-    others = ("miss_epoch_pileup.py", "keep_optimizers.py")
+    others = ("miss_epoch_pileup.py", "keep_optimizers.py", "keep_cycled_loader.py")
     return recorded(tmp_path_factory.mktemp("logs"), [*KEPT, *FIXED, *HEALTHY, *others])
 
 
@@ -64,6 +65,12 @@ def test_optimizers_that_are_made_again_and_again_leak_their_state(logs):
     (leak,) = replay(logs["keep_optimizers.py"]).findings
     assert (leak.kind, leak.cause, leak.bytes_per_step) == ("leak", "optimizer", 2 * 16_384 + 4)
     assert "once, before the loop" in leak.advice
+
+
+def test_the_batches_that_a_cycled_loader_keeps_are_found_though_no_variable_holds_it(logs):
+    (leak,) = replay(logs["keep_cycled_loader.py"]).findings
+    assert (leak.keeper, leak.bytes_per_step) == ("<itertools.cycle>", 32_768)
+    assert "yield from loader" in leak.advice
 
 
 def test_what_piles_up_through_each_epoch_is_found_with_the_peak_of_the_fixed_program(logs):

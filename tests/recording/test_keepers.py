@@ -95,6 +95,32 @@ PROGRAMS = {
             hook = hook_for(train())
             model[1].register_forward_hook(hook)  # stores
     """,
+    ("model[0].weight._backward_hooks", "hook"): """
+        for _ in range(8):
+            mask = torch.ones(64, 8)
+            model[0].weight.register_hook(lambda gradient, mask=mask: gradient * mask)  # stores
+            train()
+    """,
+    ("DoubleBackward.doubled.grad_fn", "cycle"): """
+        class Double(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.doubled = x * 2  # stores
+                return ctx.doubled
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * 2
+        for _ in range(8):
+            Double.apply(model(torch.ones(4, 8))).sum().backward()
+            optimizer.step()
+    """,
+    ("cells", "container"): """
+        import numpy
+        cells = []
+        for _ in range(8):
+            cell = numpy.array([{"output": train()}])
+            cells.append(cell)  # stores
+    """,
     ("gradients", "hook"): """
         gradients = []
         def keep(gradient):

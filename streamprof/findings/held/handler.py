@@ -82,7 +82,15 @@ def _worth_showing(savings: list[Saving], peak: int) -> list[Saving]:
     sites = sorted(sites, key=lambda saving: saving.peak)[:SITES_SHOWN]
     explained = peak - sites[0].peak if sites else 0
     least = explained + LEAST_JOINT_SAVING * peak
-    return sites + [s for s in savings if s.site is None and peak - s.peak >= least]
+    joint = [s for s in savings if s.site is None and peak - s.peak >= least]
+    if any(map(_is_of_gradients, joint)):  # one call of `zero_grad` frees them all
+        sites = [saving for saving in sites if not _is_of_gradients(saving)]
+    return sites + joint
+
+
+def _is_of_gradients(saving: Saving) -> bool:
+    gradients = sum(tensor.size for tensor, _ in saving.idle if tensor.category == "gradient")
+    return 2 * gradients > sum(tensor.size for tensor, _ in saving.idle)
 
 
 def _finding(
@@ -90,7 +98,7 @@ def _finding(
 ) -> Finding:
     saved, tensors = device.peak_bytes - saving.peak, [tensor for tensor, _ in saving.idle]
     idle = sum(tensor.size for tensor in tensors)
-    gradients = sum(tensor.size for tensor in tensors if tensor.category == "gradient")
+    cause = "reference" if saving.site else "many_sites"
     largest, last_use = max(saving.idle, key=lambda pair: pair[0].size)
     scope, line = saving.site or (None, None)
     return Finding(
@@ -105,7 +113,7 @@ def _finding(
         tensors=[largest.info()],
         count=len(tensors),
         figures={"idle": idle, "peak": device.peak_bytes, "peak_after": saving.peak},
-        cause="gradients" if 2 * gradients > idle else "reference" if saving.site else "many_sites",
+        cause="gradients" if _is_of_gradients(saving) else cause,
         callers=callers(largest, stacks),
         last_use=last_use,
         next_peak=saving.at if saved < idle else None,

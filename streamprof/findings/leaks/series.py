@@ -1,8 +1,8 @@
 """Infers the iterations in which one site made its live tensors."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby, pairwise
 from statistics import median_low
 
 from streamprof.findings.leaks.found import Leak, taken
@@ -16,9 +16,14 @@ _SETTLING = 2  # rounds
 
 
 class Series:
-    """One site's live tensors, oldest first, gathered into the bursts in which they were made."""
+    """One site's live tensors, oldest first, gathered into the bursts in which they were made.
 
-    def __init__(self, tensors: list[Tensor], line: str) -> None:
+    `backwards` gives the number of backward passes before a tensor.
+    """
+
+    def __init__(
+        self, tensors: list[Tensor], line: str, backwards: Callable[[Tensor], int]
+    ) -> None:
         self.line = line
         self.places = {(tensor.scope, tensor.event.stack) for tensor in tensors}
         self.held = sum(tensor.size for tensor in tensors)
@@ -32,6 +37,13 @@ class Series:
         self.is_steady = len(self.times) >= FEWEST_PERIODS and (
             bool(cycles) or keeps_pace(self._firsts, self.sizes, self._firsts[-1])
         )
+        # Under `retain_graph`, each round takes more allocations than the one before.
+        if not self.is_steady and backwards(self.last) - backwards(self.first) >= FEWEST_PERIODS:
+            bursts = [list(burst) for _, burst in groupby(tensors, backwards)]
+            if len(bursts) >= FEWEST_PERIODS:
+                self._gather(bursts)
+                turns = [backwards(burst[0]) for burst in bursts[-len(self.sizes) :]]
+                self.is_steady = keeps_pace(turns, self.sizes, turns[-1])
 
     def _gather(self, bursts: list[list[Tensor]]) -> None:
         self.example = max(reversed(bursts[-1]), key=lambda tensor: tensor.size)

@@ -57,7 +57,8 @@ class UnmarkedGrowth:
         """`tensors` were made in the window and live at its end, and come oldest first."""
         if _FEW < len(tensors) == self._window.last - self._window.first:
             return []  # no loop frees nothing at all
-        growing = self.growing([each for each in self.series(tensors) if self._goes_on(each)])
+        ongoing = filter(self._goes_on, self.series(tensors))
+        growing = self.growing([each for each in ongoing if not self._was_unrolled(each)])
         return [each.leak() for each in growing] or [
             leak
             for leak, since in self.regrown(tensors)
@@ -74,11 +75,20 @@ class UnmarkedGrowth:
         for (account, stack), members in by_stack.items():
             sites[account, self._stacks.line(stack)] += members
         every = (
-            Series(sorted(members, key=lambda tensor: tensor.serial), line)
+            Series(sorted(members, key=lambda tensor: tensor.serial), line, self._backwards)
             for (_, line), members in sites.items()
             if len(members) >= FEWEST_PERIODS
         )
         return [series for series in every if series.is_steady]
+
+    def _backwards(self, tensor: Tensor) -> int:
+        return self._passes.at(tensor.serial).backwards
+
+    def _was_unrolled(self, series: Series) -> bool:
+        """Into one graph, as a recurrent cell is, for a backward pass that has come since."""
+        last = self._passes.at(series.last.serial)
+        is_one_graph = last.phase == "forward" and self._backwards(series.first) == last.backwards
+        return is_one_graph and self._passes.now.backwards > last.backwards
 
     def growing(self, candidates: list[Series]) -> list[Series]:
         """Those that a loop made, and that are no queue."""

@@ -32,6 +32,8 @@ _ADVICE = {
     "make it a weakref. Until then del frees nothing, and only the garbage collector does.",
     "cache": "Do not cache calls whose arguments or results hold tensors, such as a method, whose "
     "cache keeps every self. Or give the cache a maxsize, or call cache_clear().",
+    "iterator": "itertools.cycle keeps every item of its first pass. Start the loader anew "
+    "instead, in a generator: while True: yield from loader.",
     "hook": "Remove the hook with handle.remove() once it has done its work, and register it only "
     "once. If it must stay, have it store a number from .item().",
     "exception": "Store the message, str(error), in {keeper} in place of the exception, whose "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from streamprof.recording.torch.keepers.search import Link, Path, is_bounded
 from streamprof.recording.torch.keepers.tripwires import Store, Tripwire, tripwire_for
 from streamprof.recording.torch.storages import Tracked
 
-_KINDS = "cycle exception graph view cache hook default closure container"
+_KINDS = "cycle exception graph view cache iterator hook default closure container"
 _MOST_IDS = 2000
 _MANY_SIBLINGS = 4
 EVERY = Edge("every")
@@ -201,6 +202,8 @@ def _kinds(path: Path, depth: int) -> set[str]:
             kinds.add(edge.style)
         if type(target) is LRU_CACHE:
             kinds.add("cache")
+        if type(target) is itertools.cycle:
+            kinds.add("iterator")
         if is_a(target, (BaseException, TracebackType, FrameType)):
             kinds.add("exception")
         if edge.style == "attribute" and str(edge.key).endswith("_hooks"):

@@ -45,6 +45,10 @@ _BASE, _GRAD, _GRAD_FN, _IS_LEAF, _RETAINS_GRAD, _NBYTES, _LAYOUT = (
     vars(TensorBase)[name].__get__
     for name in ("_base", "grad", "grad_fn", "is_leaf", "retains_grad", "nbytes", "layout")
 )
+_HOOKS = {
+    name: vars(TensorBase)[name].__get__
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+}
 _COMPUTED = {
     BaseException: ("args", "__traceback__", "__cause__", "__context__"),
     TracebackType: ("tb_next", "tb_frame"),
@@ -173,7 +177,7 @@ def storages_of(thing: Any) -> list[UntypedStorage]:
 def shown_bytes(thing: Any) -> int | None:
     """What a plain tensor or an array shows of its memory."""
     if type(thing) is _array_type():
-        return int(thing.nbytes)
+        return None if thing.dtype.kind == "O" else int(thing.nbytes)
     is_dense = type(thing) is Tensor and _LAYOUT(thing) is torch.strided and not thing.is_nested
     return _NBYTES(thing) if is_dense else None
 
@@ -200,6 +204,8 @@ def _ends(forwards: Iterable[Any], backwards: Iterable[Any], size: int) -> Itera
 
 
 def _tensor_links(tensor: Tensor) -> Iterator[tuple[Edge, Any]]:
+    for name, hooks in _HOOKS.items():
+        yield Edge("attribute", name), hooks(tensor)
     base = _BASE(tensor)
     if base is not None:  # asking a view for its `grad_fn` may make a new node, or raise
         yield HIDDEN, base

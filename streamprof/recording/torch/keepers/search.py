@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction
+from torch.optim import Optimizer
 
 from streamprof.recording.torch.keepers import references
 from streamprof.recording.torch.keepers.references import ATOMS, GRAPH, HIDDEN, Edge, is_a
@@ -65,7 +67,7 @@ class Walk:
         for start in starts:
             if id(start) not in seen:
                 seen[id(start)] = start, None
-                (last_resort if is_bounded(start) else queue).append(start)
+                (last_resort if _is_unlikely(start) else queue).append(start)
         while queue or last_resort:
             if thread_time() > self._deadline:
                 self.is_cut_short = True
@@ -84,7 +86,7 @@ class Walk:
                 if issubclass(kind, (dict, type, ModuleType)) and self.is_foreign(child):
                     continue
                 seen[id(child)] = child, holder
-                (last_resort if is_bounded(child) else queue).append(child)
+                (last_resort if _is_unlikely(child) else queue).append(child)
 
     def is_foreign(self, thing: Any) -> bool:
         name = module_name(thing)
@@ -104,7 +106,7 @@ class Walk:
         links: list[Link] = []
         at = 0
         while at < len(chain) - 1:
-            if references.is_node(chain[at]):
+            if at and references.is_node(chain[at]):  # at the start, it is a function's `ctx`
                 return [*links, Link(HIDDEN, chain[-1])]
             names = self._names_in(chain[at])
             ahead = range(min(at + _SKIPPED, len(chain) - 1), at, -1)
@@ -123,6 +125,11 @@ class Walk:
 def is_bounded(thing: Any) -> bool:
     """Such a queue may hold the same tensors, but it is not what makes them pile up."""
     return type(thing) is deque and thing.maxlen is not None
+
+
+def _is_unlikely(thing: Any) -> bool:
+    """An optimizer has a short way to each parameter, but people know them by their model."""
+    return is_bounded(thing) or is_a(thing, Optimizer)
 
 
 def module_name(thing: Any) -> str | None:
@@ -254,6 +261,8 @@ class _Climb:
                 tops += [Root(f"{module}.{name}", value, None) for name, value in own]
             elif place in variables:
                 tops.append(variables[place])
+            elif type(thing) is itertools.cycle:  # a `for` loop holds it without a name
+                unowned.append(Root("<itertools.cycle>", thing, None))
             elif not inside[place] and type(thing) is FunctionType:
                 unowned.append(Root(thing.__qualname__, thing, None))
             elif not inside[place] and not _is_builtin(thing):

@@ -257,6 +257,15 @@ def inference_on_large_inputs():
     return locals()
 
 
+def one_long_unrolling():
+    cell, state, outputs = nn.GRUCell(32, 64), torch.zeros(64, 64), []
+    for _ in range(60):
+        state = cell(batch()[0], state)
+        outputs.append(state * 2)
+    torch.stack(outputs).sum().backward()
+    return locals()
+
+
 def power_iteration():
     matrix, vector = torch.randn(128, 128), torch.randn(128, 8)
     for _ in range(50):
