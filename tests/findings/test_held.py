@@ -188,3 +188,16 @@ def test_a_recorded_script_saves_what_was_predicted_once_it_deletes_its_logits(t
     assert (held["kind"], held["bytes"]) == ("held_too_long", pytest.approx(measured, rel=0.05))
     assert "train.py:9" in held["line"]
     assert cli("diagnose", deleted, "--json").json["findings"] == []
+
+
+def test_old_gradients_of_many_layers_are_one_finding():
+    story = Story()
+    story.step()
+    gradients = [story.new(MIB, f"layer{n}", category="gradient") for n in range(8)]
+    story.use(*gradients)
+    story.step()
+    story.new(MIB, "other")
+    story.free(story.new(4 * MIB, "evaluation"), *gradients)
+    story.end()
+    (finding,) = story.findings("held_too_long")
+    assert (finding.cause, finding.count, finding.peak_after) == ("gradients", 8, 8 * MIB)

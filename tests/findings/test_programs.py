@@ -47,6 +47,7 @@ def library_logs(tmp_path_factory):
     pytest.importorskip("accelerate")
     imports = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
     commands = ["miss_trainer_evaluate.py", "calm_generate.py"]
+    commands += ("keep_session_caches.py", "keep_session_caches.py --scores")
     return recorded(tmp_path_factory.mktemp("logs"), commands, imports)
 
 
@@ -92,5 +93,11 @@ def test_a_healthy_program_raises_nothing(logs, command):
     assert [finding.title for finding in replay(logs[command]).findings] == []
 
 
-def test_generate_raises_nothing(library_logs):
-    assert replay(library_logs["calm_generate.py"]).findings == []
+@pytest.mark.parametrize("command", ["calm_generate.py", "keep_session_caches.py --scores"])
+def test_generate_raises_nothing(library_logs, command):
+    assert replay(library_logs[command]).findings == []
+
+
+def test_the_caches_of_finished_requests_are_one_leak(library_logs):
+    (leak,) = replay(library_logs["keep_session_caches.py"]).findings
+    assert (leak.kind, leak.keeper, leak.bytes_per_step) == ("leak", "sessions", 32_768)

@@ -51,11 +51,19 @@ class LeakHandler(Handler):
             leaks = marked.on_device(state) if self._books.marks > 1 else []
             known = {(leak.scope, leak.line) for leak in leaks}
             inferred = [
-                x for x in self._unmarked(snapshot, state) if (x.scope, x.line) not in known
+                leak
+                for leak in self._unmarked(snapshot, state)
+                if (leak.scope, leak.line) not in known and not self._was_a_result(leak, snapshot)
             ]
             for group in (*self._keepers.grouped(leaks), *self._keepers.grouped(inferred)):
                 t = max(leak.example.event.t for leak in group)
                 snapshot.findings.append(self._keepers.finding("leak", group, t))
+
+    def _was_a_result(self, leak: Leak, snapshot: Snapshot) -> bool:
+        """A library gathered it in a call that has returned, as `generate` does its scores."""
+        keeper = self._keepers.of(leak)
+        kinds = keeper.kinds if keeper else ()
+        return _is_over(snapshot) and kinds == ("container", "library")
 
     def _check(self, snapshot: Snapshot) -> Check:
         marks = self._books.marks
@@ -87,7 +95,7 @@ class LeakHandler(Handler):
         books, device = self._books, snapshot.devices[state.name]
         if device.totals:
             return []
-        is_over = snapshot.session is not None and snapshot.session.status == "success"
+        is_over = _is_over(snapshot)
         window = Window(0, self._live.serial, snapshot.start, snapshot.t, is_over)
         if books.marks > 1:
             window = window._replace(first=books.step_serial, start=books.step_t)
@@ -115,6 +123,10 @@ class LeakHandler(Handler):
         if not at_peak.is_worth_a_look():
             return []
         return at_peak.leaks([t for t in self._index.at_peak(state) if t.serial > window.first])
+
+
+def _is_over(snapshot: Snapshot) -> bool:
+    return snapshot.session is not None and snapshot.session.status == "success"
 
 
 def _has_a_loop(snapshot: Snapshot) -> bool:

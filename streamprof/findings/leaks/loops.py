@@ -33,6 +33,12 @@ def _outermost(scope: str) -> str:
     return without_numbers(scope.partition("/")[0])
 
 
+def _is_abandoned(series: Series) -> bool:
+    """A cache that grows is read in each round. That of a finished request is not."""
+    use = series.first.last_use
+    return use is not None and use[1] < series.times[len(series.times) // 2]
+
+
 class Loops:
     def __init__(self, device: Device, live: LiveState, passes: PassLog) -> None:
         self._device, self._live, self._passes = device, live, passes
@@ -43,6 +49,8 @@ class Loops:
         first, last = (self._passes.at(tensor.serial) for tensor in (series.first, example))
         if last.backwards - first.backwards >= FEWEST_STEPS:
             return swing > 0
+        if example.category == "kv_cache":
+            return _is_abandoned(series) and self._is_entered_anew(example, rounds)
         if example.category in STATE or last.phase in ("backward", "optimizer"):
             return False
         scope = _own_scope(example)

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -22,9 +22,10 @@ from streamprof.recording.torch.keepers.references import (
 )
 from streamprof.recording.torch.keepers.search import Link, Path, is_bounded
 from streamprof.recording.torch.keepers.tripwires import Store, Tripwire, tripwire_for
+from streamprof.recording.torch.sites import Source, source_of
 from streamprof.recording.torch.storages import Tracked
 
-_KINDS = "cycle exception graph view cache iterator hook default closure container"
+_KINDS = "cycle exception graph view cache iterator hook default closure container library"
 _MOST_IDS = 2000
 _MANY_SIBLINGS = 4
 EVERY = Edge("every")
@@ -210,7 +211,11 @@ def _kinds(path: Path, depth: int) -> set[str]:
             kinds.add("hook")
     if not path.cycle and not is_a(path.links[depth - 1].target, (Tensor, LRU_CACHE)):
         kinds.add("container")
-    return kinds or {"container"}
+    kinds = kinds or {"container"}
+    owner = path.owner
+    if depth == 1 and isinstance(owner, CodeType) and source_of(owner.co_filename) < Source.USER:
+        kinds.add("library")
+    return kinds
 
 
 def _merged(
