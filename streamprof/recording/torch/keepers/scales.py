@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from streamprof.events import Keeper
 from streamprof.recording.torch.keepers import references
 from streamprof.recording.torch.keepers.naming import Holding, Route
 from streamprof.recording.torch.keepers.piles import STATE
-from streamprof.recording.torch.keepers.search import Walk, module_name, undisturbed
+from streamprof.recording.torch.keepers.search import NAMELESS_CYCLE, Walk, module_name, undisturbed
 from streamprof.recording.torch.keepers.variables import Root, roots, user_modules
 from streamprof.recording.torch.models import instances
 from streamprof.recording.torch.storages import Storages
@@ -198,7 +199,9 @@ def _followed(route: Route, variables: list[Root], is_cycle: bool) -> Iterator[l
 
 
 def _outside(name: str) -> list[Any]:
-    """A global or a class of a library's."""
+    """A global or a class of a library's, or an iterator that no variable holds."""
+    if name == NAMELESS_CYCLE:
+        return instances(itertools.cycle)
     module, _, variable = name.rpartition(".")
     if module in sys.modules:
         return [references.namespace_of(sys.modules[module]).get(variable)]

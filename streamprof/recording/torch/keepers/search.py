@@ -24,6 +24,7 @@ from streamprof.recording.torch.models import instances
 MEMORY = (Tensor, UntypedStorage)
 _WIDEST_CLIMB = 48  # the collector compares every reference in the process with each of these
 _SKIPPED = 3  # objects without a name, such as a closure's tuple and its cell
+NAMELESS_CYCLE = "<itertools.cycle>"
 
 
 class Link(NamedTuple):
@@ -262,7 +263,7 @@ class _Climb:
             elif place in variables:
                 tops.append(variables[place])
             elif type(thing) is itertools.cycle:  # a `for` loop holds it without a name
-                unowned.append(Root("<itertools.cycle>", thing, None))
+                unowned.append(Root(NAMELESS_CYCLE, thing, None))
             elif not inside[place] and type(thing) is FunctionType:
                 unowned.append(Root(thing.__qualname__, thing, None))
             elif not inside[place] and not _is_builtin(thing):
