@@ -32,7 +32,7 @@ recorders: list[Recorder] = []  # those that are running
 
 
 class Session:
-    """A `plain` one follows this thread's tensors alone, as its devices may be pretend."""
+    """A `plain` one asks nothing of devices, which may be pretend, and searches for no keepers."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Leaps over the middle of a long `generate` in `transformers`.
+"""Takes `generate` in `transformers` to its greatest length, and leaps over the middle.
 
 After the first tokens, the cache is lengthened as if nearly all the others had been made. The last
 few, which need the most memory, then run as usual.
@@ -97,5 +97,21 @@ def _install(module: ModuleType) -> None:
         return original(model, outputs, *args, **kwargs)
 
 
+def _let_beams_run_on(module: ModuleType) -> None:
+    """Beam search ends by its scores, which a dry run does not have."""
+    has_room = True
+
+    @around(module.GenerationMixin, "_check_early_stop_heuristic")
+    def note_length(original: Original, _: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_room
+        has_room = kwargs["cur_len"] < kwargs["max_length"]
+        return original(*args, **kwargs)
+
+    @around(module.GenerationMixin, "_beam_search_has_unfinished_sequences")
+    def goes_on(*_: Any, **__: Any) -> bool:
+        return has_room
+
+
 def install() -> None:
     when_imported("transformers.generation.utils", _install)
+    when_imported("transformers.generation.utils", _let_beams_run_on)

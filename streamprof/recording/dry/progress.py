@@ -26,6 +26,7 @@ CHEAP_OPERATORS = 5_000  # until then it goes on, since a short script may end a
 QUIET_OPERATORS = 50_000  # without a new peak, in a script that takes no steps
 MAX_OPERATORS = 500_000  # since the last step
 MAX_OPERATORS_BEFORE_TRAINING = 3_000_000  # many scripts evaluate first
+FEW_UNTRAINED = 0.1  # of the trainable bytes; many models have a head that they never use
 SLACK = 1e-4  # of the peak; less growth than this is none
 
 
@@ -177,12 +178,28 @@ class Progress:
         if operators - self._stepped_at > most:
             remarks.give_up(f"after {most:,} operators without an optimizer's step")
 
+    def _share_without_state(self) -> float:
+        """Such as experts or heads that no batch has reached; 0 if they are few."""
+        waiting = total = 0
+        for optimizer in (each for each in self.optimizers if each.state):
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                size = parameter.numel() * parameter.element_size() * parameter.requires_grad
+                total += size
+                waiting += size * (parameter not in optimizer.state)
+        return waiting / total if waiting > FEW_UNTRAINED * total else 0
+
     def _stop(self) -> None:
         if self._batches_vary:
             remarks.outcome.cut_short = True
             remarks.note(
                 "The batches differ in shape, and the largest may be yet to come. "
                 "Pad them to the greatest length, or raise --steps."
+            )
+        if waiting := self._share_without_state():
+            remarks.outcome.cut_short = True
+            remarks.note(
+                f"{waiting:.0%} of the trainable parameters' bytes had no gradient yet. Their "
+                "optimizer state comes once they get one. Raise --steps if they will."
             )
         after = plural(self.steps, "step") if self.steps else "its memory had stopped growing"
         remarks.note(

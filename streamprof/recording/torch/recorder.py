@@ -66,8 +66,7 @@ class Recorder:
         enter(patches.skipped_updates(lambda: self._updates, self._after_skipped_update))
         enter(patches.inference_modes(self._mode.left_inference_mode))
         enter(patches.ranges(self.open_scope, self.close_scope))
-        if not self._plain:
-            enter(patches.threads(self._takes_up_work, self._rests))
+        enter(patches.threads(self._takes_up_work, self._rests))
         self._follow_window()
 
     def stop(self, error: BaseException | None) -> None:
@@ -111,7 +110,7 @@ class Recorder:
             self._scopes.pop(tid, None)
         else:
             self._scopes[tid] = scope
-        if self._mode.tracer and (tid == self._thread or not self._plain):
+        if self._mode.tracer:
             self._observe(lambda _: self._journal.move_to(scope.path if scope else (), tid))
 
     def _begin_step(self) -> None:
@@ -179,7 +178,7 @@ class Recorder:
             self._finish()
         elif self.opened:
             self._mode.follow()
-        elif number in self._window and (thread_id() == self._thread or not self._plain):
+        elif number in self._window:
             self._open()
 
     def _open(self) -> None:

@@ -39,3 +39,20 @@ def test_the_peak_is_that_of_a_real_run(name, real_logs, on_the_cpu, tmp_path):
         for log in (tmp_path / "dry.jsonl", real_logs / f"{name}.jsonl")
     )
     assert dry.bytes == real.bytes
+
+
+def test_the_tensors_of_other_threads_count(on_the_cpu, tmp_path):
+    program = """
+        import threading
+        kept = []
+        thread = threading.Thread(target=lambda: kept.append(torch.randn(2**20)))
+        thread.start()
+        thread.join()
+    """
+    on_the_cpu(program, log=tmp_path / "dry.jsonl")
+    assert streamprof.replay(tmp_path / "dry.jsonl").devices["cpu"].peak.bytes == 4 * 2**20
+
+
+def test_an_lstms_workspace_is_owned_up_to(on_the_cpu):
+    (note,) = on_the_cpu("nn.LSTM(16, 64)(torch.randn(4, 8, 16))").notes
+    assert "LSTM" in note

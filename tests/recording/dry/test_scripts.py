@@ -120,6 +120,28 @@ def test_generate_reaches_its_greatest_length_and_the_leap_changes_nothing(dry, 
     assert (len(leaping.notes), len(full.notes)) == (1, 0)
 
 
+def test_a_beam_search_reaches_its_greatest_length(dry, libraries):
+    generate = """
+        prompts = torch.randint(1000, (64, 4)).cuda()
+        model.generate(prompts, max_new_tokens=24, num_beams=4)
+        assert len(calls) == 24, len(calls)
+    """
+    dry(LLAMA, "calls = []; model.register_forward_hook(lambda *_: calls.append(1))", generate)
+
+
+@pytest.mark.parametrize(("trained", "is_whole"), [("heads[0](x)", False), ("heads(x)", True)])
+def test_the_verdict_is_only_so_far_while_parameters_lack_their_state(dry, trained, is_whole):
+    outcome = dry(f"""
+        heads = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))).cuda()
+        optimizer, x = torch.optim.Adam(heads.parameters()), torch.ones(8, 64).cuda()
+        while True:
+            {trained}.sum().backward()
+            optimizer.step()
+    """)
+    assert outcome.cut_short != is_whole
+    assert any(note.startswith("75% of the trainable") for note in outcome.notes) != is_whole
+
+
 @pytest.fixture(scope="module")
 def four_ranks(tmp_path_factory):
     yield from dry_runs(tmp_path_factory, card=DEFAULT_CARD, ranks=4)
