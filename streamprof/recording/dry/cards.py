@@ -11,6 +11,7 @@ class Card(NamedTuple):
     memory: int  # what CUDA reports, which is less than the figure on the box
     capability: tuple[int, int]
     processors: int
+    bandwidth: int  # of its memory, in GB/s; libraries choose kernels by it
 
     @property
     def threads_per_processor(self) -> int:
@@ -20,24 +21,24 @@ class Card(NamedTuple):
 
 # Where a card comes in several sizes, the bare name is the first.
 CARDS = {
-    "T4": Card("Tesla T4", 14_912 * MIB, (7, 5), 40),
-    "V100-16GB": Card("Tesla V100-SXM2-16GB", 16_144 * MIB, (7, 0), 80),
-    "V100-32GB": Card("Tesla V100-SXM2-32GB", 32_494 * MIB, (7, 0), 80),
-    "A10": Card("NVIDIA A10", 22_502 * MIB, (8, 6), 72),
-    "A10G": Card("NVIDIA A10G", 22_502 * MIB, (8, 6), 80),
-    "A40": Card("NVIDIA A40", 45_403 * MIB, (8, 6), 84),
-    "A6000": Card("NVIDIA RTX A6000", 48_530 * MIB, (8, 6), 84),
-    "A100-40GB": Card("NVIDIA A100-SXM4-40GB", 40_326 * MIB, (8, 0), 108),
-    "A100-80GB": Card("NVIDIA A100-SXM4-80GB", 81_038 * MIB, (8, 0), 108),
-    "L4": Card("NVIDIA L4", 22_478 * MIB, (8, 9), 58),
-    "L40S": Card("NVIDIA L40S", 45_373 * MIB, (8, 9), 142),
-    "H100-80GB": Card("NVIDIA H100 80GB HBM3", 80_995 * MIB, (9, 0), 132),
-    "H200": Card("NVIDIA H200", 143_072 * MIB, (9, 0), 132),
-    "B200": Card("NVIDIA B200", 182_632 * MIB, (10, 0), 148),
-    "RTX3060": Card("NVIDIA GeForce RTX 3060", 11_909 * MIB, (8, 6), 28),
-    "RTX3090": Card("NVIDIA GeForce RTX 3090", 24_124 * MIB, (8, 6), 82),
-    "RTX4090": Card("NVIDIA GeForce RTX 4090", 24_080 * MIB, (8, 9), 128),
-    "RTX5090": Card("NVIDIA GeForce RTX 5090", 32_109 * MIB, (12, 0), 170),
+    "T4": Card("Tesla T4", 14_912 * MIB, (7, 5), 40, 320),
+    "V100-16GB": Card("Tesla V100-SXM2-16GB", 16_144 * MIB, (7, 0), 80, 900),
+    "V100-32GB": Card("Tesla V100-SXM2-32GB", 32_494 * MIB, (7, 0), 80, 900),
+    "A10": Card("NVIDIA A10", 22_502 * MIB, (8, 6), 72, 600),
+    "A10G": Card("NVIDIA A10G", 22_502 * MIB, (8, 6), 80, 600),
+    "A40": Card("NVIDIA A40", 45_403 * MIB, (8, 6), 84, 696),
+    "A6000": Card("NVIDIA RTX A6000", 48_530 * MIB, (8, 6), 84, 768),
+    "A100-40GB": Card("NVIDIA A100-SXM4-40GB", 40_326 * MIB, (8, 0), 108, 1555),
+    "A100-80GB": Card("NVIDIA A100-SXM4-80GB", 81_038 * MIB, (8, 0), 108, 2039),
+    "L4": Card("NVIDIA L4", 22_478 * MIB, (8, 9), 58, 300),
+    "L40S": Card("NVIDIA L40S", 45_373 * MIB, (8, 9), 142, 864),
+    "H100-80GB": Card("NVIDIA H100 80GB HBM3", 80_995 * MIB, (9, 0), 132, 3350),
+    "H200": Card("NVIDIA H200", 143_072 * MIB, (9, 0), 132, 4800),
+    "B200": Card("NVIDIA B200", 182_632 * MIB, (10, 0), 148, 7700),
+    "RTX3060": Card("NVIDIA GeForce RTX 3060", 11_909 * MIB, (8, 6), 28, 360),
+    "RTX3090": Card("NVIDIA GeForce RTX 3090", 24_124 * MIB, (8, 6), 82, 936),
+    "RTX4090": Card("NVIDIA GeForce RTX 4090", 24_080 * MIB, (8, 9), 128, 1008),
+    "RTX5090": Card("NVIDIA GeForce RTX 5090", 32_109 * MIB, (12, 0), 170, 1792),
 }
 DEFAULT_CARD = CARDS["A100-80GB"]
 

@@ -156,3 +156,48 @@ def test_a_rank_holds_its_share(four_ranks, tmp_path, kind, share):
     assert parts.get("communication", 0) // MIB == (128 if kind == "ddp" else 0)
     assert max(phase.bytes for phase in phases.values()) == outcome.peak_bytes
     assert outcome.ranks == 4
+
+
+def test_the_card_has_every_property_that_pytorch_declares(dry):
+    dry("""
+        import pathlib, re
+        stub = pathlib.Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+        declared = re.search(r"class _CudaDeviceProperties:(.*?)\\n\\n", stub, re.S)[1]
+        names, card = re.findall(r"(\\w+):", declared), torch.cuda.get_device_properties(0)
+        assert len(names) > 10 and all(hasattr(card, name) for name in names)
+        assert 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8 == 2039e9
+    """)
+
+
+def test_a_mixture_of_experts_of_transformers_trains_and_generates(dry, libraries):
+    outcome = dry("""
+        from transformers import MixtralConfig, MixtralForCausalLM
+        sizes = {"vocab_size": 100, "hidden_size": 256, "intermediate_size": 4096}
+        model = MixtralForCausalLM(MixtralConfig(num_hidden_layers=1, **sizes)).cuda()
+        tokens = torch.randint(100, (2, 16)).cuda()
+        model(tokens, labels=tokens).loss.backward()
+        model.generate(tokens, max_new_tokens=2)
+    """)
+    assert outcome.peak_bytes > 2 * 8 * 3 * 256 * 4096 * 4  # eight experts, and their gradients
+
+
+@pytest.mark.parametrize(
+    ("lengths", "rows"),
+    [("torch.tensor([3, 9, 5])", 17), ("torch.rand(3, 2**20).sum(1).long()", 27)],
+)
+def test_packed_sequences_have_their_true_rows_or_else_the_most(dry, lengths, rows):
+    outcome = dry(f"""
+        from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+        x = torch.randn(3, 9, 16, device="cuda", requires_grad=True)
+        packed = pack_padded_sequence(x, {lengths}, batch_first=True, enforce_sorted=False)
+        padded, _ = pad_packed_sequence(nn.GRU(16, 8).cuda()(packed)[0], batch_first=True)
+        padded.sum().backward()
+        assert packed.data.shape == ({rows}, 16)
+        assert padded.is_cuda and padded.shape == (3, 9, 8) and x.grad.shape == x.shape
+    """)
+    assert any(guess.changes_size for guess in outcome.guesses) == (rows == 27)
+
+
+def test_a_cap_that_the_script_sets_is_owned_up_to(dry):
+    (note,) = dry("torch.cuda.set_per_process_memory_fraction(0.5)").notes
+    assert "50% of the card" in note

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from streamprof.recording.dry.cuda.attention import attention, flex_attention
-from streamprof.recording.dry.cuda.recurrent import GATES, recurrent
+from streamprof.recording.dry.cuda.recurrent import GATES, pack, recurrent
 from streamprof.recording.dry.hollow.storage import on_gpu, unknown
-from streamprof.recording.dry.patching import replace
+from streamprof.recording.dry.patching import around, replace
 
 aten = torch.ops.aten
 
@@ -79,6 +79,7 @@ _ON_CUDA: dict[Any, Callable[..., Any]] = {
 def install(library: torch.library.Library) -> None:
     for operator, on_cuda in _ON_CUDA.items():
         library.impl(operator, _kernel(operator, on_cuda), "AutogradCPU")
+    around(torch._VF, "_pack_padded_sequence")(pack)
     replace(torch.nn.attention.flex_attention, flex_attention=flex_attention)
 
 

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 
+from streamprof.recording.dry import remarks
 from streamprof.recording.dry.hollow.gpu import gpu
 from streamprof.recording.dry.patching import around, nothing, replace, returning
 
@@ -24,9 +26,12 @@ _COUNTERS = (
     "requested_bytes",
 )
 _ONLY_IN_A_CUDA_BUILD = (
+    "_cuda_canDeviceAccessPeer",
     "_cuda_clearCublasWorkspaces",
     "_cuda_get_cudnn_benchmark_limit",
     "_cuda_set_cudnn_benchmark_limit",
+    "_cuda_get_sync_debug_mode",
+    "_cuda_set_sync_debug_mode",
     "_host_emptyCache",
 )
 
@@ -36,6 +41,7 @@ def install(device_count: int) -> None:
     _answer_from_the_books()
     replace(torch.cuda.nvtx, range_push=returning(0), range_pop=returning(0), mark=nothing)
     replace(torch.cuda.nvtx, range_start=returning(0), range_end=nothing)
+    replace(torch.cuda.nccl, version=returning((2, 27, 5)))
     replace(torch.cuda.profiler, start=nothing, stop=nothing)
 
     @around(torch.autograd.profiler.profile, "__init__")
@@ -56,6 +62,20 @@ def _pretend_a_card(device_count: int) -> None:
         max_threads_per_multi_processor=card.threads_per_processor,
         warp_size=32,
         is_integrated=0,
+        is_multi_gpu_board=0,
+        memory_bus_width=4000,  # with the clock, in kHz and at double rate, it gives the bandwidth
+        memory_clock_rate=1000 * card.bandwidth,
+        # These are typical of all cards.
+        clock_rate=1_700_000,
+        L2_cache_size=40 * 2**20,
+        shared_memory_per_block=48 * 2**10,
+        shared_memory_per_block_optin=99 * 2**10,
+        shared_memory_per_multiprocessor=100 * 2**10,
+        regs_per_multiprocessor=2**16,
+        max_threads_per_block=1024,
+        pci_bus_id=0,
+        pci_device_id=0,
+        pci_domain_id=0,
         gcnArchName=card.name,
         uuid="00000000-0000-0000-0000-000000000000",
     )
@@ -112,7 +132,8 @@ def _answer_from_the_books() -> None:
             mem_get_info=_free_and_total,
             reset_peak_memory_stats=lambda device=None: gpu.reset_recent_peaks(),
             reset_accumulated_memory_stats=nothing,
-            set_per_process_memory_fraction=nothing,
+            set_per_process_memory_fraction=_cap,
+            get_per_process_memory_fraction=returning(1.0),
             get_allocator_backend=returning("native"),
             memory_snapshot=returning([]),
         )
@@ -127,6 +148,14 @@ def _answer_from_the_books() -> None:
     for module in (torch.accelerator, torch.accelerator.memory):
         replace(module, **{name: getattr(torch.cuda, name) for name in (*shared, *totals)})
         replace(module, get_memory_info=_free_and_total)
+
+
+def _cap(fraction: float, device: Any = None) -> None:
+    if fraction < 1:
+        remarks.note(
+            f"The script limits itself to {fraction:.0%} of the card, which the verdict leaves "
+            "out. Give that much as --capacity."
+        )
 
 
 def _free_and_total(device: Any = None) -> tuple[int, int]:

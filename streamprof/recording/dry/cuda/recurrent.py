@@ -7,13 +7,14 @@ every layer at every position, which is what the backward pass needs.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from streamprof.recording.dry import remarks
-from streamprof.recording.dry.hollow.storage import unknown
+from streamprof.recording.dry.hollow.storage import is_known, on_gpu, unknown
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -31,6 +32,31 @@ def recurrent(kind: str, packed: bool, input: Tensor, *args: Any) -> Any:
     shape = _Shape(GATES[kind], layers if trains else 0, 1 + both_ways, len(states))
     output, *last = _Cudnn.apply(shape, *tensors)  # type: ignore[no-untyped-call]
     return output.transpose(0, 1) if swaps else output, *last
+
+
+def pack(original: Callable[..., Any], input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    """The one operator that gives a result on the GPU and another on the host."""
+    if not on_gpu(input):
+        return original(input, lengths, batch_first)
+    if is_known(lengths):
+        counts = lengths.tolist()
+    else:
+        remarks.guess("the lengths of packed sequences: the greatest", changes_size=True)
+        counts = [input.size(int(batch_first))] * len(lengths)
+    sizes = [sum(count > position for count in counts) for position in range(max(counts))]
+    data = _Packed.apply(input, sum(counts))  # type: ignore[no-untyped-call]
+    return data, torch.tensor(sizes, device="cpu")
+
+
+class _Packed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, rows: int) -> Tensor:
+        context.padded = input.shape
+        return unknown(input.new_empty(rows, *input.shape[2:]))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return unknown(gradient.new_empty(context.padded)), None
 
 
 class _Shape(NamedTuple):
