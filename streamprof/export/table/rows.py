@@ -23,7 +23,7 @@ from streamprof.handlers.curve import Ints, int_array
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import Tensor
 
-STRETCH = 2**17  # births and frees
+STRETCH = 2**16  # births and frees
 MAX_FORMS = 2**13
 
 _AT_PEAK = TENSORS.get_field_index("at_peak")

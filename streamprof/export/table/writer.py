@@ -17,7 +17,7 @@ from streamprof.readers.table.layout import FOOTER_KEY, Attachment, Footer, Repa
 from streamprof.snapshot import Snapshot
 
 GROUP_BYTES = 2**23  # of rows in memory; about 60,000
-_TASKS_AHEAD = 3
+_TASKS_AHEAD = 2
 
 _RISING = {"id", "t", "born_t", "freed_t", "born_order", "freed_order", "start_t", "start_order"}
 _LONG = {"forms", "others"}

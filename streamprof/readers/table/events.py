@@ -20,7 +20,7 @@ from streamprof.events import Event, TensorDeclare, TensorProduce, TensorRelease
 from streamprof.events.quick import PlainProduce
 from streamprof.readers.log import LogDecoder
 
-PIECE_EVENTS = 2**18
+PIECE_EVENTS = 2**17
 PIECE_TEXT = 2**22
 
 _NUMBERS = ("form", "t", "id", "addr")
