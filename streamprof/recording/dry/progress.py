@@ -30,6 +30,10 @@ FEW_UNTRAINED = 0.1  # of the trainable bytes; many models have a head that they
 SLACK = 1e-4  # of the peak; less growth than this is none
 
 
+def _trainable(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
 class Watcher:
     """What wants to know of the script's passes."""
 
@@ -49,6 +53,7 @@ class Progress:
         self.steps = 0
         self.most_passes = 0  # backward, in one step
         self._passes = 0
+        self._trained: set[int] = set()  # the ids of the parameters that a step has updated
         self._depth = 0  # of calls of modules and of `backward`
         self._stepped = False
         self._level = self._step_level = (0, 0)  # the peak and the reserved peak
@@ -114,6 +119,7 @@ class Progress:
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + 1
         self._stepped = True
+        self._trained.update(id(each) for each in _trainable(optimizer) if each.grad is not None)
 
     def _measure(self) -> None:
         gpu.settle()
@@ -182,10 +188,11 @@ class Progress:
         """Such as experts or heads that no batch has reached; 0 if they are few."""
         waiting = total = 0
         for optimizer in (each for each in self.optimizers if each.state):
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                size = parameter.numel() * parameter.element_size() * parameter.requires_grad
+            for parameter in _trainable(optimizer):
+                size = parameter.numel() * parameter.element_size()
                 total += size
-                waiting += size * (parameter not in optimizer.state)
+                if parameter not in optimizer.state and id(parameter) not in self._trained:
+                    waiting += size
         return waiting / total if waiting > FEW_UNTRAINED * total else 0
 
     def _stop(self) -> None:

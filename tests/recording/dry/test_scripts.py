@@ -201,3 +201,18 @@ def test_packed_sequences_have_their_true_rows_or_else_the_most(dry, lengths, ro
 def test_a_cap_that_the_script_sets_is_owned_up_to(dry):
     (note,) = dry("torch.cuda.set_per_process_memory_fraction(0.5)").notes
     assert "50% of the card" in note
+
+
+def test_an_optimizer_that_files_all_state_under_one_parameter_lacks_none(dry):
+    outcome = dry("""
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).cuda()
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=1, history_size=1)
+        def closure():
+            loss = model(torch.ones(8, 64).cuda()).sum()
+            loss.backward()
+            return loss
+        while True:
+            optimizer.step(closure)
+    """)
+    assert outcome.steps >= 3
+    assert not any("trainable" in note for note in outcome.notes)
