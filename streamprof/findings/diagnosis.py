@@ -45,6 +45,10 @@ class Conclusion(Rule):
         snapshot.unchecked = [str(check) for check in snapshot.checks if check.gap]
 
 
+def has_succeeded(snapshot: Snapshot) -> bool:
+    return snapshot.session is not None and snapshot.session.status == "success"
+
+
 def with_capacity(snapshot: Snapshot, capacity: int) -> None:
     """Redoes the verdicts and forecasts of a saved snapshot for a device of that size."""
     snapshot.given_capacity = capacity

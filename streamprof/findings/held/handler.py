@@ -1,7 +1,7 @@
 """Tensors that are live at the peak, but past their last use."""
 
 from streamprof.base.units import format_size, plural
-from streamprof.findings.diagnosis import Words, wording
+from streamprof.findings.diagnosis import Words, has_succeeded, wording
 from streamprof.findings.held.reach import Reach, is_compiled
 from streamprof.findings.held.uses import Saving, UseBooks
 from streamprof.findings.leaks.passes import PassLog
@@ -52,7 +52,7 @@ class HeldHandler(Handler):
             snapshot.checks.append(
                 Check("held_too_long", "Held too long", "none" if gap else "full", gap)
             )
-        over = snapshot.session is not None and snapshot.session.status == "success"
+        over = has_succeeded(snapshot)
         for device, uses in () if gap else self._uses.devices.items():
             grown = [f for f in snapshot.findings if f.kind in _GROWTH and f.device == device.name]
             reach = Reach(device, self._live.stacks, self._passes)

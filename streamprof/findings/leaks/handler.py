@@ -3,7 +3,7 @@
 from collections import Counter
 
 from streamprof.base.units import plural
-from streamprof.findings.diagnosis import wording
+from streamprof.findings.diagnosis import has_succeeded, wording
 from streamprof.findings.leaks.found import Leak, without_numbers
 from streamprof.findings.leaks.growth import FEWEST_STEPS
 from streamprof.findings.leaks.keepers import Keepers
@@ -63,7 +63,7 @@ class LeakHandler(Handler):
         """A library gathered it in a call that has returned, as `generate` does its scores."""
         keeper = self._keepers.of(leak)
         kinds = keeper.kinds if keeper else ()
-        return _is_over(snapshot) and kinds == ("container", "library")
+        return has_succeeded(snapshot) and kinds == ("container", "library")
 
     def _check(self, snapshot: Snapshot) -> Check:
         marks = self._books.marks
@@ -95,7 +95,7 @@ class LeakHandler(Handler):
         books, device = self._books, snapshot.devices[state.name]
         if device.totals:
             return []
-        is_over = _is_over(snapshot)
+        is_over = has_succeeded(snapshot)
         window = Window(0, self._live.serial, snapshot.start, snapshot.t, is_over)
         if books.marks > 1:
             window = window._replace(first=books.step_serial, start=books.step_t)
@@ -123,10 +123,6 @@ class LeakHandler(Handler):
         if not at_peak.is_worth_a_look():
             return []
         return at_peak.leaks([t for t in self._index.at_peak(state) if t.serial > window.first])
-
-
-def _is_over(snapshot: Snapshot) -> bool:
-    return snapshot.session is not None and snapshot.session.status == "success"
 
 
 def _has_a_loop(snapshot: Snapshot) -> bool:
