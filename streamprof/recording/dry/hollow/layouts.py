@@ -113,8 +113,15 @@ def _efficient_attention(call: Call, results: tuple[Tensor, ...]) -> tuple[Any, 
     return *results[:2], *(results[2].new_empty(0) for _ in results[2:])
 
 
+def _lstm_of_the_cpu(call: Call, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The meta kernel leaves out the workspace, whose size only oneDNN knows."""
+    remarks.note("The CPU's workspace for LSTM layers is not counted, and may be large.")
+    return results
+
+
 _CORRECTIONS: dict[str, Callable[[Call, Any], Any]] = {
     "convolution": _convolution,
+    "mkldnn_rnn_layer": _lstm_of_the_cpu,
     "native_layer_norm": _statistics_of_the_cpu,
     "native_batch_norm": _statistics_of_the_cpu,
     "_scaled_dot_product_efficient_attention": _efficient_attention,

@@ -76,10 +76,6 @@ class HollowMode(TorchDispatchMode):
             if not isinstance(func, torch._ops.OpOverload):
                 return self._run_higher_order(func.name(), args, kwargs or {})
             operator = self._operators[id(func)] = Operator(func)
-            if operator.name == "mkldnn_rnn_layer":  # its meta kernel leaves that out
-                remarks.note(
-                    "The CPU's workspace for LSTM layers is not counted, and may be large."
-                )
         kwargs = kwargs or {}
         if types and _has_a_subclass(types):
             return NotImplemented  # the subclass comes back with plain tensors
