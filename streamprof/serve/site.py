@@ -126,5 +126,6 @@ def listening(site: Site, host: str, port: int, other_names: Sequence[str]) -> I
         yield
     finally:
         server.task_dispatcher.shutdown(timeout=1)
-        server.trigger.pull_trigger(lambda: wasyncore.close_all(connections))
+        with suppress(OSError):  # woken by a reply, it may have closed the trigger's pipe already
+            server.trigger.pull_trigger(lambda: wasyncore.close_all(connections))
         thread.join(timeout=2)
