@@ -284,6 +284,26 @@ def test_a_failed_allocation_is_logged_once_and_raised_again(path):
     assert log.snapshot["session"]["status"] == "failure"
 
 
+def test_the_input_of_a_failed_operator_is_logged_though_nobody_saw_its_birth(path):
+    with record(path):
+        with torch._C._DisableTorchDispatch():
+            unseen = torch.ones(1000)
+        with pytest.raises(RuntimeError, match="allocate"):
+            unseen.repeat(2**48)
+    kinds = [(r["ev"], r.get("size")) for r in Log(path).records]
+    assert kinds.index(("produce", 4000)) < kinds.index(("oom", 4000 * 2**48))
+
+
+def test_operators_that_only_look_as_if_they_worked_in_place_have_their_results_logged(path):
+    numbers, sparse = torch.arange(100), torch.eye(10).to_sparse()
+    other = torch.eye(10).flip(0).to_sparse()
+    with record(path):
+        torch.ops.aten.__lshift__(numbers, 1)
+        sparse.add_(other)
+    made = [(tensor["op"], tensor["size"]) for tensor in Log(path).born]
+    assert made == [("aten::__lshift__", 800), ("aten::add_", 2 * 20 * 8), ("aten::add_", 20 * 4)]
+
+
 def test_another_error_is_no_failed_allocation(path):
     with pytest.raises(RuntimeError, match="size"), record(path):
         torch.ones(2) + torch.ones(3)

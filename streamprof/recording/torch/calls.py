@@ -40,6 +40,7 @@ class Call:
 
     __slots__ = (
         "category",
+        "files",
         "has_foreign_node",
         "name",
         "parameter",
@@ -47,7 +48,6 @@ class Call:
         "scope",
         "site",
         "tid",
-        "used",
     )
     site: Site
     scope: ScopePath
@@ -57,7 +57,7 @@ class Call:
     name: str | None
     parameter: Tensor | None  # whose gradient is being stored
     has_foreign_node: bool
-    used: list[int]
+    files: set[str]  # of an optimizer's call: those whose operators may share it
 
 
 def within(user: UserScope, module: ScopePath) -> ScopePath:

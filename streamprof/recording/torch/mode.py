@@ -10,65 +10,21 @@ from types import FrameType
 from typing import Any
 
 import torch
-from msgspec import Struct
 from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from streamprof.recording.log.journal import Journal
 from streamprof.recording.torch.calls import Attempt
+from streamprof.recording.torch.kinds import KINDS, Kind, learn
 from streamprof.recording.torch.quiet import when_quiet
-from streamprof.recording.torch.same_bits import SENSITIVE_BACKWARD, BackwardShield
-from streamprof.recording.torch.same_peak import InPlace, in_place_twin
+from streamprof.recording.torch.same_bits import BackwardShield
 from streamprof.recording.torch.tracer import Tracer
 from streamprof.recording.torch.uncompiled import never_compiled
 
 _MODE_KEYS = (DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
 _current_node = torch._C._current_autograd_node
 _is_grad_enabled = torch.is_grad_enabled
-# The first keeps a gradient, and the second hands in what `torch.tensor` has made.
-_TELLING_VIEWS = ("aten::detach", "aten::lift_fresh")
-_BOOKKEEPING = ("profiler", "prim")  # namespaces whose operators touch no memory
-
-
-class _Kind(Struct, gc=False):
-    name: str
-    run: Callable[..., Any]
-    is_native: bool = False  # it runs none of the program's code
-    is_view: bool = False
-    is_alias: bool = False  # a view that never copies, and that tells us nothing else
-    is_ignored: bool = False
-    needs_shield: bool = False
-    in_place: InPlace | None = None
-
-
-# By id, since an operator's own hash is Python code. `_known` keeps each id its operator's.
-_kinds: dict[int, _Kind] = {}
-_known: list[Any] = []
-
-
-def _learn(operator: Any) -> _Kind:
-    _known.append(operator)
-    return _kinds.setdefault(id(operator), _kind_of(operator))
-
-
-def _kind_of(operator: Any) -> _Kind:
-    if type(operator) is not torch._ops.OpOverload:  # such as `torch.cond`
-        return _Kind(operator.name(), operator, is_ignored=operator.namespace in _BOOKKEEPING)
-    name, is_native = operator.name(), operator.namespace == "aten"
-    is_view = is_native and operator.is_view
-    may_copy = is_view and operator.has_kernel_for_dispatch_key(
-        DispatchKey.CompositeImplicitAutograd
-    )
-    return _Kind(
-        operator._schema.name,
-        operator._op,
-        is_native,
-        is_view,
-        is_alias=is_view and not may_copy and name not in _TELLING_VIEWS,
-        is_ignored=operator.namespace in _BOOKKEEPING,
-        needs_shield=name in SENSITIVE_BACKWARD,
-        in_place=in_place_twin(name),
-    )
+_frame = sys._getframe
 
 
 class _ThreadState(threading.local):
@@ -154,7 +110,7 @@ class RecordingMode(TorchDispatchMode):
         if tracer is None:
             return allocator(*args)
         with DisableTorchFunction():
-            call = self.observe(tracer.before, sys._getframe(), ())
+            call = self.observe(tracer.before, _frame())
             try:
                 result = allocator(*args)
             except RuntimeError as error:
@@ -180,48 +136,80 @@ class RecordingMode(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kind = _kinds.get(id(func)) or _learn(func)
-        tracer, kwargs = self.tracer, kwargs or {}
-        caller = sys._getframe().f_back
+        kind = KINDS.get(id(func)) or learn(func)
+        tracer = self.tracer
         try:
-            if types or not kind.is_native:
-                return self._run_foreign(kind, caller, args, kwargs)
+            if types or kind.needs_care or tracer is None or self._shield.waiting:
+                return self._run_with_care(kind, _frame().f_back, types, args, kwargs or {})
             # The program's `__torch_function__` has seen this call, and must not see it twice.
             with DisableTorchFunction():
-                run = kind.run
-                if self._shield.waiting:
-                    self._shield.hook()
-                if kind.in_place and kind.in_place.applies(caller):
-                    run = kind.in_place.run
-                if tracer is None:
-                    result = run(*args, **kwargs)
-                    if self._thread.is_on:  # in here, the mode cannot leave its stack
-                        when_quiet(self._leave)
-                elif kind.is_alias:
-                    result = run(*args, **kwargs)
+                if kind.is_alias:
+                    result = kind.run(*args, **kwargs) if kwargs else kind.run(*args)
                     if _is_grad_enabled():
-                        self.observe(tracer.after_alias, caller)
-                elif kind.is_view:
-                    result = run(*args, **kwargs)
-                    self.observe(tracer.after_view, caller, kind.name, args, result)
+                        self.observe(tracer.after_alias, _frame().f_back)
+                    return result
+                caller, call = _frame().f_back, tracer.locator.optimizer_call
+                if call is None or caller is None or caller.f_code.co_filename not in call.files:
+                    call = self.observe(tracer.before, caller)
+                began = perf_counter_ns()
+                if kwargs:
+                    result, args = kind.run(*args, **kwargs), (*args, *kwargs.values())
                 else:
-                    inputs = (*args, *kwargs.values()) if kwargs else args
-                    call = self.observe(tracer.before, caller, inputs)
-                    began = perf_counter_ns()
-                    result = run(*args, **kwargs)
-                    if call is not None:
-                        self.observe(tracer.after, call, kind.name, inputs, result, began)
-            if kind.needs_shield:
-                self._shield.expect(result)
-            return result
+                    result = kind.run(*args)
+                try:  # `observe`, without the cost of its call
+                    with self._lock:
+                        if call and self.tracer:
+                            tracer.after(call, kind, args, None, result, began)
+                except Exception as error:
+                    self._give_up(error)
+                return result
         except (RuntimeError, MemoryError) as error:
             if tracer:
                 with DisableTorchFunction():
-                    self.observe(tracer.failed, error, Attempt(func, args, kwargs))
+                    self.observe(tracer.failed, error, Attempt(func, args, kwargs or {}))
             raise
 
+    def _run_with_care(
+        self,
+        kind: Kind,
+        caller: FrameType | None,
+        types: Sequence[type],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if types or not kind.is_native:
+            return self._run_foreign(kind, caller, args, kwargs)
+        tracer, run = self.tracer, kind.run
+        with DisableTorchFunction():
+            if self._shield.waiting:
+                self._shield.hook()
+            if kind.in_place and kind.in_place.applies(caller):
+                run = kind.in_place.run
+            if tracer is None:
+                result = run(*args, **kwargs)
+                if self._thread.is_on:  # in here, the mode cannot leave its stack
+                    when_quiet(self._leave)
+            elif kind.is_alias:
+                result = run(*args, **kwargs)
+                if _is_grad_enabled():
+                    self.observe(tracer.after_alias, caller)
+            elif kind.is_view:
+                result = run(*args, **kwargs)
+                self.observe(tracer.after_view, caller, kind.name, args, result)
+            else:
+                inputs = (*args, *kwargs.values())
+                call = self.observe(tracer.before, caller)
+                used = self.observe(tracer.read, call, inputs)
+                began = perf_counter_ns()
+                result = run(*args, **kwargs)
+                if used is not None:
+                    self.observe(tracer.after, call, kind, inputs, used, result, began)
+        if kind.needs_shield:
+            self._shield.expect(result)
+        return result
+
     def _run_foreign(
-        self, kind: _Kind, caller: FrameType | None, args: Sequence[Any], kwargs: dict[str, Any]
+        self, kind: Kind, caller: FrameType | None, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """It may run the program's code, and so end the process."""
         tracer = self.tracer
@@ -229,13 +217,14 @@ class RecordingMode(TorchDispatchMode):
             return kind.run(*args, **kwargs)
         inputs = (*args, *kwargs.values())
         with DisableTorchFunction():
-            call = self.observe(tracer.before, caller, inputs)
+            call = self.observe(tracer.before, caller)
+            used = self.observe(tracer.read, call, inputs)
             self.observe(self._journal.flush)
         began = perf_counter_ns()
         result = kind.run(*args, **kwargs)
-        if call is not None:
+        if used is not None:
             with DisableTorchFunction():
-                self.observe(tracer.after, call, kind.name, inputs, result, began)
+                self.observe(tracer.after, call, kind, inputs, used, result, began)
         return result
 
 

@@ -30,6 +30,7 @@ from streamprof.recording.torch.census import take_census
 from streamprof.recording.torch.devices import Gpus, out_of_memory, tensor_behind
 from streamprof.recording.torch.keepers.piles import Bar
 from streamprof.recording.torch.keepers.watch import KeeperWatch
+from streamprof.recording.torch.kinds import Kind
 from streamprof.recording.torch.locator import ACCUMULATE_GRAD, Locator
 from streamprof.recording.torch.models import Models, is_building_a_module
 from streamprof.recording.torch.shapes import describe
@@ -37,9 +38,6 @@ from streamprof.recording.torch.sites import ENGINE, Sites
 from streamprof.recording.torch.storages import NO_TENSORS, PLAIN_TYPES, Origin, Storages
 
 _current_node = torch._C._current_autograd_node
-_WRITING = frozenset(
-    f"aten::{name}_" for name in ("add", "addcdiv", "addcmul", "div", "fill", "lerp", "mul", "zero")
-)
 _MOST_UNWRITTEN = 256  # events
 
 
@@ -92,53 +90,65 @@ class Tracer:
         self.keepers.pause()
         self.locator.enter_phase("")
 
-    def before(self, caller: FrameType | None, args: Sequence[Any]) -> Call:
-        storages, journal = self.storages, self._journal
-        journal.t = EPOCH_OFFSET + perf_counter_ns()
-        if storages.dead:
-            storages.release_dead()
-        locator = self.locator
-        call = locator.optimizer_call
-        if (
-            call is None
-            or caller is None
-            or caller.f_code.co_filename not in locator.optimizer_files
-        ):
-            call = locator.locate(caller)
-            if caller is not None and call.phase == "optimizer":
-                locator.remember_optimizer(call, caller.f_code)
-        used = call.used = []
-        if others := storages.sort_out(args, used):
-            for tensor in tensors_in(others):
-                self._read(tensor, call)
+    def before(self, caller: FrameType | None) -> Call:
+        self._journal.t = EPOCH_OFFSET + perf_counter_ns()
+        if self.storages.dead:
+            self.storages.release_dead()
+        call = self.locator.locate(caller)
+        if call.phase == "optimizer" and caller is not None:
+            self.locator.remember_optimizer(call, caller.f_code)
         return call
 
-    def after(self, call: Call, name: str, args: Sequence[Any], result: Any, began: int) -> None:
-        """A new tensor is written at once, in case this operator is the process's last."""
+    def read(self, call: Call, args: Sequence[Any]) -> list[int]:
+        """The ids of the tensors among `args`. Those that are not in the log yet enter it."""
+        used: list[int] = []
+        if others := self.storages.sort_out(args, used):
+            self._read_closely(others, call, used)
+        return used
+
+    def after(
+        self,
+        call: Call,
+        kind: Kind,
+        args: Sequence[Any],
+        used: list[int] | None,
+        result: Any,
+        began: int,
+    ) -> None:
+        """`used` is what `read` gave before the operator ran, or None to read now.
+
+        A new tensor is written at once, in case this operator is the process's last.
+        """
         storages, journal, ended = self.storages, self._journal, perf_counter_ns()
         journal.t = EPOCH_OFFSET + ended
         last_id = storages.last_id
         if storages.dead:
             storages.release_dead()
+        if used is None:
+            used = []
+            if others := storages.sort_out(args, used):
+                if kind.only_writes and result.layout is not torch.strided:  # it has new parts
+                    self._produce((result,), call, kind.name)
+                self._read_closely(others, call, used)
         outputs: Sequence[Tensor] = ()
         if type(result) in PLAIN_TYPES and call.parameter is None:
             outputs = (result,)
-            if name not in _WRITING:  # or it has only written to its input
-                storages.track_result(result, self._origin(call, name))
+            if not kind.only_writes:
+                storages.track_result(result, self._origin(call, kind.name))
         elif type(result) not in NO_TENSORS:
             outputs = tensors_in((result,))
-            self._produce(outputs, call, name)
-        if "loss" in name and call.phase != "backward":
+            self._produce(outputs, call, kind.name)
+        if kind.is_loss and call.phase != "backward":
             self._label_inputs(args[1:2])
         if call.has_foreign_node:
             self._nodes.unmarked[call.tid] = [weakref.ref(each) for each in outputs], call.site
         self.operators += 1
         events = journal.events
         if self.logs_operators:
-            if call.used:
-                events.append(TensorUse(journal.t, call.used))  # type: ignore[arg-type]
+            if used:
+                events.append(TensorUse(journal.t, used))  # type: ignore[arg-type]
             took = ended - began
-            event = Operator(journal.t, name, None, None, call.tid, None, took, took)
+            event = Operator(journal.t, kind.name, None, None, call.tid, None, took, took)
             if call.phase != "optimizer":  # whose operators only repeat the parameters' shapes
                 describe(event, args, outputs)
             events.append(event)
@@ -173,14 +183,12 @@ class Tracer:
                 self.locator.locate(caller)
             return
         call = self.locator.locate(caller)
-        call.used = []
-        if name != "aten::lift_fresh":  # by which `torch.tensor` and `from_numpy` hand theirs in
-            for tensor in tensors_in(args):
-                self._read(tensor, call)
+        # By that one, `torch.tensor` and `from_numpy` hand theirs in.
+        used = [] if name == "aten::lift_fresh" else self.read(call, args)
         last_input = storages.last_id
         self._produce(outputs, call, name)
-        if call.used and self.logs_operators and storages.last_id != last_input:
-            self._journal.add(TensorUse(UNSTAMPED, tuple(call.used)))
+        if used and self.logs_operators and storages.last_id != last_input:
+            self._journal.add(TensorUse(UNSTAMPED, tuple(used)))
         self._journal.flush()
 
     def resized(self, storage: UntypedStorage) -> None:
@@ -197,6 +205,8 @@ class Tracer:
             return
         if attempt and event.size and event.device.startswith("cuda"):
             event.size = tensor_behind(event.size, *attempt) or event.size
+        if attempt:  # an input that no operator of ours made is not in the log yet
+            self.read(self.before(sys._getframe()), tensors)
         self.log_failure(event, sys._getframe() if attempt else raising_frame(error))
 
     def has_logged(self, event: OutOfMemory) -> bool:
@@ -269,17 +279,16 @@ class Tracer:
                 inner = value.values() if type(value) is dict else value
                 self._label_inputs(islice(inner, 64), depth + 1)
 
-    def _read(self, tensor: Tensor, call: Call) -> None:
-        tracked = self.storages.unchanged(tensor)
-        if tracked is not None:
-            if tracked.size:
-                call.used.append(tracked.id)
-            return
-        # Compiled code, another thread or a file made it, or an old graph has saved it.
-        node = _current_node()
-        older = node is not None and self._nodes.is_older(node)
-        origin = Origin(call.tid, preexisting=True) if older else self._origin(call, None)
-        call.used += [part.id for part in self.storages.track(tensor, origin) if part.size]
+    def _read_closely(self, values: Sequence[Any], call: Call, used: list[int]) -> None:
+        for tensor in tensors_in(values):
+            if (tracked := self.storages.unchanged(tensor)) is not None:
+                parts = [tracked]
+            else:  # compiled code, another thread or a file made it, or an old graph has saved it
+                node = _current_node()
+                older = node is not None and self._nodes.is_older(node)
+                origin = Origin(call.tid, preexisting=True) if older else self._origin(call, None)
+                parts = self.storages.track(tensor, origin)
+            used += [part.id for part in parts if part.size]
 
     def _produce(self, outputs: Sequence[Tensor], call: Call, name: str) -> None:
         for tensor in outputs:
