@@ -1,11 +1,22 @@
 """Further models for options.py, each with a batch size."""
 
+from functools import partial
+
 import peft
-import torch
 import transformers
 from torch import nn
 
-from tests.predict.reruns import Job, classifier, llama, of_transformers, tokens_of
+from tests.predict.reruns import (
+    Job,
+    bert,
+    classifier,
+    encoder,
+    llama,
+    mixtral,
+    of_transformers,
+    tokens_of,
+    under_autocast,
+)
 
 SMALL = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
 GROUPED = {**SMALL, "intermediate_size": 384, "num_key_value_heads": 2, "head_dim": 32}
@@ -70,11 +81,19 @@ def lora():
     return job
 
 
-def autocast():
-    job, mixed = llama(), torch.autocast("cpu", torch.bfloat16)
-    job.whole_loss, job.chunked_loss = mixed(job.whole_loss), mixed(job.chunked_loss)
-    return job
+def olmo2():
+    return _language_model(transformers.Olmo2Config(vocab_size=1200, **GROUPED), "model")
 
 
-MORE = {build.__name__: (build, 6) for build in (qwen, gemma, opt, t5, lora, autocast)}
+def bloom():
+    config = transformers.BloomConfig(vocab_size=1200, hidden_size=128, n_layer=4, n_head=4)
+    model = transformers.BloomForCausalLM(config)
+    return of_transformers(model, model.transformer, model.transformer.h, model.lm_head)
+
+
+MORE = {build.__name__: (build, 6) for build in (qwen, gemma, opt, t5, lora, mixtral, olmo2, bloom)}
 MORE |= {build.__name__: (build, 16) for build in (vit, with_dropout)}
+MORE |= {
+    f"{build.__name__} under autocast": (partial(under_autocast, build), 6)
+    for build in (llama, bert, encoder)
+}

@@ -156,6 +156,31 @@ def nested():
     return classifier(nn.Sequential(blocks, nn.Linear(128, 10)), blocks, (128,))
 
 
+def under_autocast(build):
+    job, mixed = build(), torch.autocast("cpu", torch.bfloat16)
+    job.whole_loss, job.chunked_loss = mixed(job.whole_loss), mixed(job.chunked_loss)
+    return job
+
+
+def mixtral():
+    """It has fewer experts than the devices that it is sharded over."""
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    config = transformers.MixtralConfig(vocab_size=1200, num_local_experts=4, **sizes, **heads)
+    model = transformers.MixtralForCausalLM(config)
+    return of_transformers(model, model.model, model.model.layers, model.lm_head)
+
+
+def convnext():
+    """Its blocks differ in size, and lie in stages beside other numbered layers."""
+    sizes = {"hidden_sizes": [24, 48, 96, 192], "depths": [2, 2, 2, 2], "num_labels": 10}
+    model = transformers.ConvNextForImageClassification(transformers.ConvNextConfig(**sizes))
+    blocks = [layer for stage in model.convnext.encoder.stages for layer in stage.layers]
+    job = classifier(model.train(), blocks, (3, 64, 64))
+    job.whole_loss = lambda images, labels: model(pixel_values=images, labels=labels).loss
+    return job
+
+
 # With each, a batch at which activations make the peak, and one at which the update does.
 JOBS = {
     "llama": (llama, 6, 1),
@@ -170,7 +195,8 @@ JOBS = {
 
 
 def _checkpoint(job, option):
-    if "gradient_checkpointing_enable" in " ".join(option.code):
+    has_switch = getattr(job.model, "supports_gradient_checkpointing", False)
+    if has_switch and "gradient_checkpointing_enable" in " ".join(option.code):
         job.model.gradient_checkpointing_enable()
     elif segments := re.search(r"in (\d+) segments", option.what):
         job.model.forward = partial(

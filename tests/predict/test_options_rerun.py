@@ -1,11 +1,23 @@
 """Estimates against real runs. benchmarks/options.py does this for more models."""
 
 import gc
+from functools import partial
 
 import pytest
 
 import streamprof
-from tests.predict.reruns import JOBS, errors, nn, recorded, torch
+from tests.predict.reruns import (
+    JOBS,
+    bert,
+    convnext,
+    encoder,
+    errors,
+    mixtral,
+    nn,
+    recorded,
+    torch,
+    under_autocast,
+)
 from tests.support import cli
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -24,6 +36,20 @@ def test_each_estimate_is_within_5_percent_of_a_rerun(tmp_path, name, batch, cha
     log, wanted = tmp_path / "run.jsonl", changes.split()
     found = errors(log, JOBS[name][0], batch, None, lambda option: option.change in wanted)
     assert found == pytest.approx(dict.fromkeys(wanted, 0), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("build", "change"),
+    [
+        (partial(under_autocast, encoder), "precision"),
+        (partial(under_autocast, bert), "precision"),
+        (mixtral, "sharding"),
+        (convnext, "sharding"),
+    ],
+)
+def test_so_are_those_under_autocast_and_for_uneven_shards(tmp_path, build, change):
+    found = errors(tmp_path / "run.jsonl", build, 6, None, lambda option: option.change == change)
+    assert found == pytest.approx({change: 0}, abs=0.05)
 
 
 def test_the_set_that_is_said_to_fit_does_fit(tmp_path):

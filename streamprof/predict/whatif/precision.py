@@ -1,8 +1,12 @@
 """The whole model in bfloat16."""
 
 import math
+from collections import defaultdict
 
 from streamprof.predict.whatif.lives import MOMENT, Change, Life, Lives, Recorded, total
+
+_CAST = "aten::_to_copy"
+_NARROW = ("bfloat16", "float16")
 
 
 def precision(recorded: Recorded) -> Change | None:
@@ -10,7 +14,14 @@ def precision(recorded: Recorded) -> Change | None:
     if 2 * total(e for e in parameters if e.event.dtype == "float32") <= total(parameters):
         return None
     what = "hold weights, state and activations in bfloat16 (check that it still converges)"
-    return Change("precision", what, "model.to(torch.bfloat16)  # and its inputs", _in_bfloat16)
+    code = "model.to(torch.bfloat16)  # and its inputs"
+    if _has_autocast(recorded):  # left on, it would keep a GPU's norms in float32
+        code += "; turn autocast off, and give the loss logits.float()"
+    return Change("precision", what, code, _in_bfloat16)
+
+
+def _has_autocast(recorded: Recorded) -> bool:
+    return any(e.event.dtype in _NARROW and recorded.is_cast_weight(e) for e in recorded.forward)
 
 
 def _place_and_heads(life: Life) -> tuple[str, int]:
@@ -18,31 +29,35 @@ def _place_and_heads(life: Life) -> tuple[str, int]:
 
 
 def _in_bfloat16(recorded: Recorded, lives: Lives) -> Lives:
-    """Norms that are written out, unfused attention and transformers' losses stay in float32."""
-    by_op: dict[str | None, Lives] = {}
+    """Norms that are written out, unfused attention and most losses stay in float32."""
+    by_op: dict[str | None, Lives] = defaultdict(list)
     for life in filter(recorded.is_forward, lives):
-        by_op.setdefault(life.event.op, []).append(life)
-    norms = by_op.get("aten::rsqrt", [])
+        by_op[life.event.op].append(life)
+    norms, has_autocast = by_op["aten::rsqrt"], _has_autocast(recorded)
     losses = [
         life
-        for life in by_op.get("aten::_log_softmax", [])
-        if any(frame.file.endswith("loss_utils.py") for frame in recorded.frames(life))
+        for life in by_op["aten::_log_softmax"]
+        if has_autocast or any(f.file.endswith("loss_utils.py") for f in recorded.frames(life))
     ]
-    softmaxes = by_op.get("aten::_softmax", []) if norms and recorded.is_transformers_model else []
+    softmaxes = by_op["aten::_softmax"] if norms and recorded.is_transformers_model else []
     wide = {life.event.stack for life in (*losses, *softmaxes)} - {None}
     norm_scopes = {f"backward/{life.scope}" for life in norms if life.scope}
     # PyTorch's own lines are in no stack, so these are known by having a matrix for each head.
-    attentions = set(map(_place_and_heads, by_op.get("aten::_safe_softmax", [])))
+    attentions = set(map(_place_and_heads, by_op["aten::_safe_softmax"]))
 
-    result = []
-    for life in lives:
-        stays = life.role in ("activation", "temporary") and (
+    def stays(life: Life) -> bool:
+        return life.role in ("activation", "temporary") and (
             life.event.stack in wide
             or life.scope in norm_scopes
             or _place_and_heads(life) in attentions
         )
-        if not (recorded.is_cast_weight(life) and life.role == "activation"):
-            result.append(life if stays or life.event.dtype != "float32" else life.scaled(1 / 2))
+
+    narrowed = {life for life in lives if life.event.dtype == "float32" and not stays(life)}
+    ends = _without_casts(recorded, lives, narrowed)
+    result = [
+        (life.scaled(1 / 2) if life in narrowed else life).during(life.start, end)
+        for life, end in ends.items()
+    ]
     at = {life.start: life for life in lives}
     # A norm saves a wide copy of its input in place of the input; its result follows its rsqrt.
     result += [
@@ -50,5 +65,27 @@ def _in_bfloat16(recorded: Recorded, lives: Lives) -> Lives:
         for norm in norms
         if norm.start + 1 in at
     ]
-    result += [loss.during(loss.start, loss.start + MOMENT) for loss in losses]
-    return result + [softmax.scaled(1 / 2) for softmax in softmaxes]
+    if not has_autocast:  # or these casts are in the recording already
+        result += [loss.during(loss.start, loss.start + MOMENT) for loss in losses]
+        result += [softmax.scaled(1 / 2) for softmax in softmaxes]
+    return result
+
+
+def _without_casts(recorded: Recorded, lives: Lives, narrowed: set[Life]) -> dict[Life, float]:
+    """When each ends once autocast's copies are gone, and their sources are saved instead."""
+    ends: dict[Life, float] = {}
+    sources: dict[int, Lives] = defaultdict(list)  # by size, the latest last
+    for life in sorted(lives, key=lambda life: life.start):
+        if life.role == "activation" and recorded.is_cast_weight(life):
+            continue
+        if life.event.op == _CAST and life.event.dtype in _NARROW and recorded.is_forward(life):
+            alike = sources[2 * life.size]
+            while alike and alike[-1].end < life.start:
+                alike.pop()
+            if alike and alike[-1] in narrowed:
+                ends[alike[-1]] = max(ends[alike[-1]], life.end)
+                continue
+        ends[life] = life.end
+        if life.event.dtype == "float32" and life.role in ("activation", "input"):
+            sources[life.size].append(life)
+    return ends

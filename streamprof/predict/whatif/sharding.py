@@ -4,8 +4,9 @@ import re
 from collections import Counter, defaultdict
 from functools import partial
 
-from streamprof.predict.whatif.blocks import ways_to_divide
+from streamprof.predict.whatif.blocks import Blocks, ways_to_divide
 from streamprof.predict.whatif.lives import MOMENT, Change, Life, Lives, Recorded, total
+from streamprof.snapshot.scope_tree import up_to_index
 
 DEVICES = 8  # where the input is not one rank of several
 _SHARDED = ("parameter", "gradient", "optimizer", "update")
@@ -16,12 +17,23 @@ def sharding(recorded: Recorded, world_size: int | None) -> Change | None:
     is_sharded = any("FSDP" in life.name for life in recorded.of("communication"))
     if is_sharded or not recorded.trains or not recorded.of("parameter"):
         return None
-    if not ways_to_divide(recorded):
+    if (blocks := _units(recorded)) is None:
         return None
     devices = world_size if world_size and world_size > 1 else DEVICES
     code = "for unit in (*blocks, model): torch.distributed.fsdp.fully_shard(unit)"
+    code += f"  # the blocks {blocks.name}"
     what = f"shard weights, gradients and state over {devices} devices"
     return Change("sharding", what, code, partial(_sharded, devices))
+
+
+def _units(recorded: Recorded) -> Blocks | None:
+    whole = (way for way in ways_to_divide(recorded) if way.segments is None)
+    return max(whole, key=lambda way: (not way.are_single_layers, len(way.spans)), default=None)
+
+
+def _pattern_of(blocks: Blocks) -> re.Pattern[str]:
+    paths = (re.escape(f"{name.replace('/', '.')}.") for name in blocks.name.split(", "))
+    return re.compile("|".join(paths).replace(r"\*", r"\d+"))
 
 
 def _unit(pattern: re.Pattern[str], life: Life) -> str:
@@ -30,23 +42,29 @@ def _unit(pattern: re.Pattern[str], life: Life) -> str:
     return found[0] if found else ""
 
 
+def _shard(life: Life, devices: int) -> Life:
+    """Only the first extent is divided, so eight experts cannot go to more than eight devices."""
+    shape = life.event.shape or ()
+    rows = shape[0] if len(shape) > 2 else devices  # a matrix may be logged as its transpose
+    return life.scaled(-(-rows // devices) / max(rows, 1))
+
+
 def _sharded(devices: int, recorded: Recorded, lives: Lives) -> Lives:
     parameters = [life for life in lives if life.role == "parameter"]
     result = [
-        life.scaled(1 / devices) if life.role in _SHARDED else life
+        _shard(life, devices) if life.role in _SHARDED else life
         for life in lives
         if life.role != "communication"
     ]
-    ways = ways_to_divide(recorded)
-    if not ways:
+    if (blocks := _units(recorded)) is None:
         return result
-    whole = (way for way in ways if way.segments is None)
-    spans = max(whole, key=lambda way: (not way.are_single_layers, len(way.spans))).spans
-    counts = {each: len({_unit(each, life) for life in parameters} - {""}) for each in _NUMBERED}
+    spans = blocks.spans
+    patterns = [_pattern_of(blocks), *_NUMBERED]  # scopes are not always the modules' paths
+    counts = {each: len({_unit(each, life) for life in parameters} - {""}) for each in patterns}
     pattern = min(counts, key=lambda each: abs(counts[each] - len(spans)))
     units: Counter[str] = Counter()
     for life in parameters:
-        units[_unit(pattern, life)] += life.size
+        units[_unit(pattern, life)] += devices * _shard(life, devices).size  # with its padding
     rest = units.pop("", 0)
     is_named = bool(units)
     if not is_named:
@@ -61,22 +79,25 @@ def _sharded(devices: int, recorded: Recorded, lives: Lives) -> Lives:
         in_order = 1 + position * len(spans) // len(gradients)
         by_unit[_unit(pattern, life) if is_named else in_order].append(life)
     result += [Life(life.size, life.start, end) for life in by_unit.pop("", ())]
-    return result + _in_backward(list(by_unit.values()), block, recorded)
+    sizes = [units.get(str(unit), block) for unit in by_unit]
+    return result + _in_backward(list(by_unit.values()), sizes, recorded)
 
 
-def _in_backward(gradients: list[Lives], block: int, recorded: Recorded) -> Lives:
+def _in_backward(gradients: list[Lives], sizes: list[int], recorded: Recorded) -> Lives:
     """Beside a block's weights lie the next one's, and the gradients that are being reduced."""
     if not gradients:
         return []
     starts = [unit[0].start for unit in gradients]
     ends = [*starts[1:], gradients[-1][-1].start + MOMENT]
     # The first is fetched when the backward pass reaches the model, which may hold the loss.
-    in_model = (e.start for e in recorded.of("temporary") if "/" in e.scope and e.is_renewed)
-    result = [
-        Life(block, min(in_model, default=recorded.turn), ends[-1]),
-        Life(block, starts[0], starts[-1]),
-        Life(block, ends[0], recorded.backward_end),
-    ]
-    for unit, end in zip(gradients, ends, strict=True):
+    in_model = [e for e in recorded.of("temporary") if "/" in e.scope and e.is_renewed]
+    # The second is fetched when it reaches the first, which may be well before a gradient.
+    in_block = (e.start for e in in_model if e.start > recorded.turn and up_to_index(e.scope, 0))
+    first = min((life.start for life in in_model), default=recorded.turn)
+    fetches = [first, min([starts[0], *in_block]), *starts[1:]]
+    reduced = [*ends[1:], recorded.backward_end]
+    result = []
+    for unit, size, fetch, end, done in zip(gradients, sizes, fetches, ends, reduced, strict=False):
+        result += [Life(size, fetch, end), Life(size, end, done)]
         result += [Life(life.size, life.start, max(end, life.start + MOMENT)) for life in unit]
     return result
