@@ -8,6 +8,10 @@ from streamprof.events.base import Address, Remark, Size, TimedEvent
 
 MAX_DIMENSIONS = 64
 OLDER = "(older than the recording)"  # what readers call such memory, for want of a name
+# A tensor that gets ever larger may hold the one before it if one of these made it. Otherwise, if
+# it has one of these categories, it is only the next of some batches that are sorted by length.
+CARRYING_OPERATORS = (None, "aten::cat", "aten::clone")
+BATCH_CATEGORIES = ("input", "activation")
 
 Shape = Annotated[tuple[Size, ...], Meta(max_length=MAX_DIMENSIONS)]
 Strides = Annotated[tuple[int, ...], Meta(max_length=MAX_DIMENSIONS)]

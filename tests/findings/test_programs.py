@@ -38,6 +38,7 @@ HEALTHY = [
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
     others = ("miss_epoch_pileup.py", "keep_optimizers.py", "keep_cycled_loader.py")
+    others += ("keep_trials.py", "keep_sampling_calls.py")
     return recorded(tmp_path_factory.mktemp("logs"), [*KEPT, *FIXED, *HEALTHY, *others])
 
 
@@ -66,6 +67,23 @@ def test_optimizers_that_are_made_again_and_again_leak_their_state(logs):
     (leak,) = replay(logs["keep_optimizers.py"]).findings
     assert (leak.kind, leak.cause, leak.bytes_per_step) == ("leak", "optimizer", 2 * 16_384 + 4)
     assert "once, before the loop" in leak.advice
+
+
+def test_the_models_of_earlier_trials_are_one_leak_with_their_keeper(logs):
+    (leak,) = replay(logs["keep_trials.py"]).findings
+    assert (leak.cause, leak.keeper) == ("model", "results")
+    assert leak.stored_at.endswith("keep_trials.py:22")
+    assert leak.bytes == pytest.approx(11 * 3 * 65_536, rel=0.01)
+
+
+def test_a_graph_that_piles_up_is_not_also_said_to_be_held_too_long(logs):
+    (pile,) = replay(logs["keep_sampling_calls.py"]).findings
+    assert (pile.kind, pile.cause, pile.keeper) == ("pile_up", "graph", "image")
+
+
+def test_batches_that_are_sorted_by_length_get_a_note(logs):
+    (log,) = (log for command, log in logs.items() if "sorted_by_length" in command)
+    assert any("largest batch first" in note for note in replay(log).notes)
 
 
 def test_the_batches_that_a_cycled_loader_keeps_are_found_though_no_variable_holds_it(logs):

@@ -135,6 +135,28 @@ def test_a_tensor_that_is_regrown_is_a_leak(path):
 
 
 @pytest.mark.usefixtures("allocator")
+def test_batches_that_are_sorted_by_length_are_no_leak(path):
+    state, model = {}, nn.Linear(256, 4)
+
+    def each(number, _):
+        state["batch"] = torch.ones(1 + 4 * number, 256)
+        state["mask"] = torch.zeros(1 + 4 * number)
+        state["output"] = model(state["batch"])
+
+    run_steps(path, 90, each)
+    assert leaks(path) == []
+
+
+@pytest.mark.usefixtures("allocator")
+def test_whole_models_that_are_kept_are_a_leak(path):
+    kept = []
+    run_steps(path, 700, lambda n, _: n % 8 == 7 and kept.append(nn.Linear(256, 256, bias=False)))
+    (leak,) = cli("diagnose", path, "--json").json["findings"]
+    assert (leak["cause"], leak["keeper"][-4:]) == ("model", "kept")
+    assert leak["bytes_per_step"] == pytest.approx(OUTPUT_BYTES / 8, rel=0.1)
+
+
+@pytest.mark.usefixtures("allocator")
 @pytest.mark.parametrize("kind", ["bounded", "trimmed", "cleared"])
 def test_what_fills_up_or_is_cleared_is_no_leak(kind, path):
     kept = collections.deque(maxlen=60 if kind == "bounded" else None)

@@ -5,6 +5,7 @@ from streamprof.findings.diagnosis import Words, has_succeeded, wording
 from streamprof.findings.held.reach import Reach, is_compiled
 from streamprof.findings.held.uses import Saving, UseBooks
 from streamprof.findings.leaks.passes import PassLog
+from streamprof.findings.leaks.series import FEWEST_PERIODS
 from streamprof.findings.sites import callers, sites_of
 from streamprof.findings.words import about_tensor, called_from, site_name, when
 from streamprof.ledger.handler import Handler
@@ -73,7 +74,9 @@ class HeldHandler(Handler):
 def _has_grown(saving: Saving, grown: list[Finding]) -> bool:
     """A leak's or a pile's tensors lie idle too, and one finding is enough for them."""
     sites = {(site.scope, site.line) for finding in grown for site in finding.sites}
-    return bool(grown) and (saving.site is None or saving.site in sites)
+    has_graph = any(finding.cause == "graph" for finding in grown)
+    is_in_graph = has_graph and len(saving.idle) >= FEWEST_PERIODS
+    return bool(grown) and (saving.site is None or saving.site in sites or is_in_graph)
 
 
 def _worth_showing(savings: list[Saving], peak: int) -> list[Saving]:

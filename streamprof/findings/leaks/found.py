@@ -40,6 +40,11 @@ def taken(tensor: Tensor) -> int:
     )
 
 
+def is_of_a_model(tensor: Tensor) -> bool:
+    """A parameter that no module owns has no name."""
+    return tensor.category == "parameter" and bool(tensor.given_name)
+
+
 def without_numbers(scope: str) -> str:
     return re.sub(r"\d+", "*", scope)
 
@@ -85,6 +90,8 @@ def finding_of(kind: str, leaks: Sequence[Leak], t: int, stacks: StackTable) -> 
         for frame in stacks.frames(leaks[0].example.event.stack)
     ):
         cause = "trainer"
+    elif any(is_of_a_model(leak.example) for leak in leaks):
+        cause = "model"
     elif leaks[0].example.category == "optimizer":
         cause = "optimizer"
     rounding = round(sum(leak.bytes * (1 - leak.asked) for leak in leaks))

@@ -9,6 +9,7 @@ from streamprof.findings.leaks.growth import FEWEST_STEPS
 from streamprof.findings.leaks.keepers import Keepers
 from streamprof.findings.leaks.marked import MarkedLeaks
 from streamprof.findings.leaks.passes import PassLog
+from streamprof.findings.leaks.regrowth import of_larger_batches
 from streamprof.findings.leaks.retention import Retention
 from streamprof.findings.leaks.series import FEWEST_PERIODS
 from streamprof.findings.leaks.unmarked import UnmarkedGrowth, Window
@@ -24,6 +25,10 @@ _LONG_STEP = 4  # times the tensors of the longest one before it: then it holds 
 _MARK_STEPS = (
     "Mark steps with streamprof.step() at the top of the loop, with the profiler's step(), or with "
     "`step` events."
+)
+_LARGER_BATCHES = (
+    "The model's inputs on {} keep getting larger, and the peak with them. Each is freed in turn, "
+    "so it is no leak. To learn early whether the run fits, put the largest batch first."
 )
 
 wording("leak")(leak_words)
@@ -55,6 +60,11 @@ class LeakHandler(Handler):
                 for leak in self._unmarked(snapshot, state)
                 if (leak.scope, leak.line) not in known and not self._was_a_result(leak, snapshot)
             ]
+            if batches := of_larger_batches([*leaks, *inferred]):
+                leaks, inferred = (
+                    [x for x in each if x not in batches] for each in (leaks, inferred)
+                )
+                snapshot.notes.append(_LARGER_BATCHES.format(state.name))
             for group in (*self._keepers.grouped(leaks), *self._keepers.grouped(inferred)):
                 t = max(leak.example.event.t for leak in group)
                 snapshot.findings.append(self._keepers.finding("leak", group, t))

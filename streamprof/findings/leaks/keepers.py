@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from streamprof.base.text import shorten
 from streamprof.events import Keeper
-from streamprof.findings.leaks.found import Leak, by_site, finding_of
+from streamprof.findings.leaks.found import Leak, by_site, finding_of, is_of_a_model
 from streamprof.findings.sites import callers, site_key, sites_of
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
@@ -105,6 +105,7 @@ class Keepers(Handler):
                 finding.scope, line = site_key(largest, self._live.stacks)
                 finding.line, finding.tensors = line or None, [largest.info()]
                 finding.callers = callers(largest, self._live.stacks)
+                finding.cause = "model" if is_of_a_model(largest) else None
             yield _explained(finding, event)
 
 
@@ -113,7 +114,7 @@ def _explained(finding: Finding, event: Keeper) -> Finding:
     finding.stored_at, finding.stored_in = event.stored_at, event.stored_in
     finding.stored_from = event.stored_from
     kind = shorten(event.kinds[0], MAX_TEXT) if event.kinds else "container"
-    if kind != "container" or finding.cause not in ("replaced", "trainer", "optimizer"):
+    if kind != "container" or finding.cause not in ("replaced", "trainer", "model", "optimizer"):
         finding.cause = kind
     if event.view_bytes:
         finding.figures["view"] = event.view_bytes

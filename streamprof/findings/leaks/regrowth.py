@@ -1,12 +1,10 @@
-"""Finds a tensor that is replaced by ever larger ones, in a run without step marks.
-
-Only the newest of them is live, so the others are looked up among the flow's chunks.
-"""
+"""Tensors that are replaced by ever larger ones."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
+from streamprof.events.tensors import BATCH_CATEGORIES, CARRYING_OPERATORS
 from streamprof.findings.leaks.found import FEWEST_REGROWTHS, Leak
 from streamprof.findings.leaks.growth import steady_growth
 from streamprof.ledger.stacks import StackTable
@@ -20,7 +18,10 @@ _Key = tuple[str, int | None, str]  # scope, stack and name
 def regrown_leaks(
     chunks: Iterable[Chunk], live: Iterable[Tensor], stacks: StackTable
 ) -> Iterator[tuple[Leak, int]]:
-    """Each such tensor of `live`, which comes oldest first, and when it began to grow."""
+    """Each such tensor of `live`, which comes oldest first, and when it began to grow.
+
+    Without step marks only the newest is known, so the others are looked up among the chunks.
+    """
     lines: dict[_Key, list[Chunk]] = defaultdict(list)
     for chunk in chunks:
         if not chunk.view:
@@ -44,6 +45,13 @@ def regrown_leaks(
             )
             scope, source = tensor.account.scope, stacks.line(tensor.event.stack)
             yield Leak(scope, source, tensor.size, trend.rate, growth, tensor), since
+
+
+def of_larger_batches(leaks: Iterable[Leak]) -> list[Leak]:
+    """Those that only follow a model's inputs, as when the data is sorted by length."""
+    regrown = [leak for leak in leaks if leak.growth.pattern == "replaced"]
+    fresh = [leak for leak in regrown if leak.example.event.op not in CARRYING_OPERATORS]
+    return fresh if any(each.example.category in BATCH_CATEGORIES for each in fresh) else []
 
 
 def _start_of_growth(line: Sequence[Chunk]) -> int:

@@ -20,6 +20,9 @@ _ADVICE = {
     "trainer": "Give Trainer a preprocess_logits_for_metrics that returns only what the metric "
     "needs, such as logits.argmax(-1), or set batch_eval_metrics=True. On a GPU, "
     "eval_accumulation_steps=1 moves the pile to the host.",
+    "model": "Whole models or layers are left behind, as by the trials of a search. Keep numbers, "
+    "or a state_dict on the CPU, and nothing that leads to the model: its optimizer, scheduler or "
+    "trainer, or a method of theirs.",
     "optimizer": "This is an optimizer's state. Make the optimizer and its parameters once, before "
     "the loop. If it keeps a history, as LBFGS does, the growth ends at its history_size.",
     "container": "Store less in {keeper}: a number from .item(), or .detach().cpu() if you need "

@@ -48,6 +48,8 @@ _SPARSE_PARTS = {
 _MAX_WRAPPING = 4
 _STRIDED = torch.strided
 
+Maker = tuple[Hashable, str | None]  # a place in the program, and the operator
+
 
 class Origin(Struct, frozen=True, gc=False):
     """What is known of a storage's birth."""
@@ -58,7 +60,7 @@ class Origin(Struct, frozen=True, gc=False):
     category: str | None = None
     preexisting: bool = False
     name: str | None = None
-    site: Hashable = None  # the same for all that one place makes
+    site: Maker | None = None
 
 
 OLDER = Origin(preexisting=True)
@@ -72,7 +74,7 @@ class Tracked(weakref.ref[UntypedStorage]):
     id: int
     size: int
     device: str
-    site: Hashable
+    site: Maker | None
     name: str
     category: str | None
     module: ScopePath  # of a parameter

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from streamprof.events import Keeper
+from streamprof.events.tensors import BATCH_CATEGORIES, CARRYING_OPERATORS
 from streamprof.recording.torch.keepers.piles import Pile
 from streamprof.recording.torch.keepers.references import (
     GRAPH,
@@ -49,7 +50,10 @@ class Holding:
     tripwire: Tripwire | None = None
     store: Store | None = None
     is_cache: bool = False  # of keys and values
+    has_models: bool = False
     is_regrown: bool = False
+    is_remade: bool = False  # regrown, but not from the tensor before
+    is_batch: bool = False
     is_bounded: bool = False
 
     @property
@@ -150,7 +154,10 @@ def _holding(pile: Pile, traced: list[tuple[Tracked, Path]]) -> Holding | None:
         view,
         tripwire_for(path, depth, pile.is_regrown),
         is_cache=tracked.category == "kv_cache",
+        has_models=tracked.category == "parameter",
         is_regrown=pile.is_regrown,
+        is_remade=pile.is_regrown and (tracked.site and tracked.site[1]) not in CARRYING_OPERATORS,
+        is_batch=tracked.category in BATCH_CATEGORIES,
         is_bounded=is_bounded(path.links[depth - 1].target),
     )
 
@@ -236,6 +243,8 @@ def _merged(
         first.routes = list(dict.fromkeys(route for each in group for route in each.routes))
         first.piles = [pile for holding in group for pile in holding.piles]
         first.kinds = sum((holding.kinds for holding in group), Counter())
+        first.is_remade = all(holding.is_remade for holding in group)
+        first.has_models = any(holding.has_models for holding in group)
         first.size, first.addition = size, sum(holding.addition for holding in group)
         result.append(first)
     return sorted(result, key=lambda holding: -holding.size)

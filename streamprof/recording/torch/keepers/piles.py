@@ -9,6 +9,7 @@ from typing import NamedTuple
 from streamprof.recording.torch.storages import Tracked
 
 STATE = ("parameter", "buffer", "optimizer")
+_MAY_PILE_UP = (None, "activation", "parameter")
 _MOST_BY_SIZE = 8
 _UNKNOWN_GAP = 32  # rounds
 _AGAIN = 8  # a pile is looked at again once it is so many times as high
@@ -112,7 +113,7 @@ class Piles:
         """Takes what a round has left behind. Returns the piles that are now over their bar."""
         by_site: dict[Hashable, list[Tracked]] = {}
         for tracked in survivors:
-            if tracked.site and tracked.size and tracked.category not in STATE:
+            if tracked.site and tracked.size:
                 by_site.setdefault(tracked.site, []).append(tracked)
         if len(self._piles) > self._sweep_at:
             self._sweep()
@@ -121,6 +122,9 @@ class Piles:
             if len(tensors) > 1:
                 tensors.sort(key=lambda tracked: -tracked.size)
             pile = self._piles.get(site) or self._piles.setdefault(site, Pile(self._bar))
+            # A model's state comes in many rounds of one step, and whole models one to a step.
+            if tensors[0].category in STATE and pile.cohorts and pile.cohorts[-1].step == step:
+                continue
             if pile.add(Cohort(round, step, tensors)):
                 high.append(pile)
         return high
@@ -139,11 +143,15 @@ class Piles:
 
 
 def piles_by_size(tensors: list[Tracked]) -> list[Pile]:
-    """Of tensors that nobody saw made, those of one size most likely come from one site."""
-    alike: dict[tuple[str, int], list[Tracked]] = {}
+    """Of tensors that nobody saw made, those of one size most likely come from one site.
+
+    Layers are alike too, so parameters must also share their name, as those of many models do.
+    """
+    alike: dict[tuple[str, int, str], list[Tracked]] = {}
     for tracked in sorted(tensors, key=lambda tracked: tracked.id):
-        if tracked.size and not tracked.site and tracked.category in (None, "activation"):
-            alike.setdefault((tracked.device, tracked.size), []).append(tracked)
+        name = tracked.name if tracked.category == "parameter" else ""
+        if tracked.size and not tracked.site and tracked.category in _MAY_PILE_UP:
+            alike.setdefault((tracked.device, tracked.size, name), []).append(tracked)
     groups = [group for group in alike.values() if len(group) >= 3]
     piles = []
     for group in sorted(groups, key=lambda group: -len(group) * group[0].size)[:_MOST_BY_SIZE]:

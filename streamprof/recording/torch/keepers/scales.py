@@ -92,9 +92,13 @@ class Scales:
         self._storages = storages
         self._scales: dict[str, _Scale] = {}
         self._emptied: deque[str] = deque(maxlen=256)  # when those fill again, it is no leak
+        self._has_sorted_batches = False
 
     def add(self, found: list[Holding], tick: int) -> None:
+        self._has_sorted_batches |= any(each.is_remade and each.is_batch for each in found)
         for holding in found:
+            if self._has_sorted_batches and holding.is_remade:
+                continue
             known = self._scales.get(holding.name)
             if known is not None:
                 holding.store = holding.store or known.holding.store
@@ -159,18 +163,18 @@ class Scales:
             weights = [0]
             for chain in _followed(route, known + obscure, "cycle" in holding.kinds):
                 walk = _Inside(modules, deadline)
-                weights.append(self._below(chain, walk))
+                weights.append(self._below(chain, walk, () if holding.has_models else STATE))
                 if walk.is_cut_short:
                     return None
             total += max(weights)  # several variables may have its name
         return total
 
-    def _below(self, chain: list[Any], walk: Walk) -> int:
+    def _below(self, chain: list[Any], walk: Walk, left_out: tuple[str, ...]) -> int:
         *holders, keeper = chain
         walk.seen.update({id(holder): (holder, None) for holder in holders})
         sizes = {storage._cdata: storage.nbytes() for _, storage in walk.memory_below([keeper])}
         roles = self._storages.category_at
-        size = sum(size for key, size in sizes.items() if roles(key) not in STATE)
+        size = sum(size for key, size in sizes.items() if roles(key) not in left_out)
         # Only the ends of a long container are looked at.
         entries = references.length(keeper) or 0
         return size * entries // (2 * references.ENDS) if entries > 2 * references.ENDS else size

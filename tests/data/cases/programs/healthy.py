@@ -273,6 +273,16 @@ def power_iteration():
     return locals()
 
 
+def sorted_by_length():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    for size in range(20, 800, 20):
+        inputs, labels = batch(size)
+        outputs, weights = model(inputs), torch.ones(size)
+        update(optimizer, (cross_entropy(outputs, labels, reduction="none") * weights).mean())
+    return locals()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     random.seed(0)
