@@ -170,6 +170,27 @@ def test_what_fills_up_or_is_cleared_is_no_leak(kind, path):
     assert leaks(path) == []
 
 
+@pytest.mark.usefixtures("allocator")
+def test_the_state_of_layers_that_are_unfrozen_in_turn_is_no_leak(path):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(12))).requires_grad_(False)
+    optimizer = torch.optim.Adam(model.parameters())
+    with record(path, light=True):
+        for number in range(36):
+            model[-1 - number // 3].requires_grad_(True)
+            model(torch.ones(4, 64)).sum().backward()
+            optimizer.step()
+    assert leaks(path) == []
+
+
+def test_a_leak_in_a_run_that_ends_within_its_first_sample_is_found(path, monkeypatch):
+    monkeypatch.setattr("streamprof.recording.torch.light._MOST_PASSES", 1000)
+    model, replies = nn.Linear(256, 256), []
+    with record(path, light=True), torch.no_grad():
+        for _ in range(40):
+            replies.append(model(torch.ones(256, 256)))
+    assert leaks(path) == [("replies", OUTPUT_BYTES)]
+
+
 def test_the_mode_is_off_between_samples_and_a_signal_asks_for_one(path):
     modes = []
 

@@ -40,9 +40,11 @@ def taken(tensor: Tensor) -> int:
     )
 
 
-def is_of_a_model(tensor: Tensor) -> bool:
-    """A parameter that no module owns has no name."""
-    return tensor.category == "parameter" and bool(tensor.given_name)
+def cause_by_role(tensors: Sequence[Tensor]) -> str | None:
+    """The chief tensor comes first. A parameter that no module owns has no name."""
+    if any(tensor.category == "parameter" and tensor.given_name for tensor in tensors):
+        return "model"
+    return "optimizer" if tensors[0].category == "optimizer" else None
 
 
 def without_numbers(scope: str) -> str:
@@ -90,10 +92,8 @@ def finding_of(kind: str, leaks: Sequence[Leak], t: int, stacks: StackTable) -> 
         for frame in stacks.frames(leaks[0].example.event.stack)
     ):
         cause = "trainer"
-    elif any(is_of_a_model(leak.example) for leak in leaks):
-        cause = "model"
-    elif leaks[0].example.category == "optimizer":
-        cause = "optimizer"
+    else:
+        cause = cause_by_role([leak.example for leak in leaks]) or cause
     rounding = round(sum(leak.bytes * (1 - leak.asked) for leak in leaks))
     return Finding(
         kind,

@@ -49,8 +49,9 @@ class LeakHandler(Handler):
             return
         snapshot.checks.append(self._check(snapshot))
         if snapshot.sampled:
-            snapshot.findings += self._keepers.weighed_leaks()
-            return
+            snapshot.findings += (weighed := list(self._keepers.weighed_leaks()))
+            if weighed or not _is_one_sample(snapshot):
+                return
         marked = MarkedLeaks(self._books)
         for state in self._live.devices.values():
             leaks = marked.on_device(state) if self._books.marks > 1 else []
@@ -133,6 +134,14 @@ class LeakHandler(Handler):
         if not at_peak.is_worth_a_look():
             return []
         return at_peak.leaks([t for t in self._index.at_peak(state) if t.serial > window.first])
+
+
+def _is_one_sample(snapshot: Snapshot) -> bool:
+    """A short run without steps may end within its first sample, and so miss no tensor."""
+    if len(snapshot.samples) != 1:
+        return False
+    (only,) = snapshot.samples
+    return only.end is None or 20 * (snapshot.t - only.end) <= only.end - only.start
 
 
 def _has_a_loop(snapshot: Snapshot) -> bool:

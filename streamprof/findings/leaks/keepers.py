@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from streamprof.base.text import shorten
 from streamprof.events import Keeper
-from streamprof.findings.leaks.found import Leak, by_site, finding_of, is_of_a_model
+from streamprof.findings.leaks.found import Leak, by_site, cause_by_role, finding_of
 from streamprof.findings.sites import callers, site_key, sites_of
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
@@ -105,7 +105,7 @@ class Keepers(Handler):
                 finding.scope, line = site_key(largest, self._live.stacks)
                 finding.line, finding.tensors = line or None, [largest.info()]
                 finding.callers = callers(largest, self._live.stacks)
-                finding.cause = "model" if is_of_a_model(largest) else None
+                finding.cause = cause_by_role([largest])
             yield _explained(finding, event)
 
 

@@ -137,6 +137,9 @@ def _holding(pile: Pile, traced: list[tuple[Tracked, Path]]) -> Holding | None:
     tracked, path = traced[0]
     if is_a(path.links[-1].target, Parameter) and pile.steps < 2:  # a model is being built
         return None
+    names = [each.name for each in pile.tensors]
+    if tracked.category == "optimizer" and len(set(names)) == len(names):  # of unfrozen layers
+        return None
     depth = _trimmed(path.links, depth)
     route = tuple(link.edge for link in path.links[:depth]) + path.cycle
     size = sum(each.size for each in pile.tensors)
@@ -154,7 +157,7 @@ def _holding(pile: Pile, traced: list[tuple[Tracked, Path]]) -> Holding | None:
         view,
         tripwire_for(path, depth, pile.is_regrown),
         is_cache=tracked.category == "kv_cache",
-        has_models=tracked.category == "parameter",
+        has_models=tracked.category in ("parameter", "optimizer"),
         is_regrown=pile.is_regrown,
         is_remade=pile.is_regrown and (tracked.site and tracked.site[1]) not in CARRYING_OPERATORS,
         is_batch=tracked.category in BATCH_CATEGORIES,

@@ -6,7 +6,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
@@ -159,7 +159,8 @@ class Scales:
         deadline, modules = thread_time() + _SECONDS, user_modules()
         known, obscure = roots(modules, None)
         total = 0
-        for route in holding.routes:
+        for whole in holding.routes:
+            route = tuple(takewhile(lambda edge: edge != references.HIDDEN, whole))
             weights = [0]
             for chain in _followed(route, known + obscure, "cycle" in holding.kinds):
                 walk = _Inside(modules, deadline)
