@@ -15,6 +15,7 @@ from streamprof.pipeline.driver import Driver
 from streamprof.pipeline.inputs import Input
 from streamprof.pipeline.questions import figures, new_collector
 from streamprof.recording.dry.cards import DEFAULT_CARD, MIB, Card
+from streamprof.recording.dry.growth import growth_note
 from streamprof.recording.dry.runner import Runner, start_worker
 from streamprof.recording.dry.search import OptionSearch, find_largest
 from streamprof.recording.dry.trial import GPU_NAME, Outcome, Setup, Trial
@@ -142,6 +143,9 @@ def _judge(question: Question, setup: Setup, outcome: Outcome, log: str) -> Fit:
     device.phases = logged.phases
     if question.capacity is not None:
         device.margin_bytes = question.capacity - question.context - device.peak_reserved_bytes
+    if outcome.was_stopped and (growth := growth_note(logged.steps, device)):
+        outcome.cut_short = True
+        outcome.notes.insert(0, growth)
     return Fit(
         devices={name: device},
         fits=None if device.margin_bytes is None else device.margin_bytes >= 0,

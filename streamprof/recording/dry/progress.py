@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from streamprof.base.units import format_size, plural
 from streamprof.recording.dry import remarks
+from streamprof.recording.dry.growth import SLACK
 from streamprof.recording.dry.hollow.gpu import gpu
 from streamprof.recording.dry.patching import around
 
@@ -27,7 +28,6 @@ QUIET_OPERATORS = 50_000  # without a new peak, in a script that takes no steps
 MAX_OPERATORS = 500_000  # since the last step
 MAX_OPERATORS_BEFORE_TRAINING = 3_000_000  # many scripts evaluate first
 FEW_UNTRAINED = 0.1  # of the trainable bytes; many models have a head that they never use
-SLACK = 1e-4  # of the peak; less growth than this is none
 
 
 def _trainable(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -57,7 +57,7 @@ class Progress:
         self._depth = 0  # of calls of modules and of `backward`
         self._stepped = False
         self._level = self._step_level = (0, 0)  # the peak and the reserved peak
-        self._live = 0
+        self._live = self._step_live = 0
         self._shapes: dict[int, tuple[int, set[int]]] = {}  # by model: its first step, and hashes
         self._batches_vary = False
         self._quiet_passes = 0
@@ -143,6 +143,8 @@ class Progress:
     def _after_step(self) -> None:
         before, self._step_level = self._step_level, (gpu.peak, gpu.allocator.peak_reserved)
         growth = gpu.peak - before[0]
+        gpu.settle()
+        left, self._step_live = gpu.requested - self._step_live, gpu.requested
         self._quiet_passes = self._live = 0
         if self._limit is not None:
             if self.steps >= self._limit:
@@ -154,7 +156,7 @@ class Progress:
             min(self.optimizers.values(), default=0) >= MIN_STEPS
             and self._operators() >= CHEAP_OPERATORS
         )
-        if steady and has_run_enough and not self._batches_vary:
+        if steady and left <= SLACK * gpu.peak and has_run_enough and not self._batches_vary:
             self._stop()
         if self.steps >= MAX_STEPS:
             if growth > SLACK * gpu.peak and not self._batches_vary:
@@ -213,4 +215,5 @@ class Progress:
             f"The script was stopped after {after}. What it does later, such as an evaluation "
             "or a longer batch, is not counted."
         )
+        remarks.outcome.was_stopped = True
         remarks.end_run()

@@ -35,6 +35,7 @@ class Outcome(Struct):
     retries: int = 0
     needed_bytes: int = 0  # about the least room in which it would run
     ran_out: bool = False
+    was_stopped: bool = False  # before its own end
     cut_short: bool = False  # it was stopped while its memory might still grow
     steps: int = 0
     ranks: int = 1

@@ -1,6 +1,7 @@
 """`streamprof fit`, from outside."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -42,6 +43,34 @@ def test_the_largest_batch_and_a_log_that_every_command_reads(tmp_path):
     assert cli("check", log, "--max-peak", "1GiB").status == 3
     for command in (["diagnose"], ["diff", log], ["report", "-o", tmp_path / "report.html"]):
         assert cli(*command, log).status == 0
+
+
+LEAKING = """
+import sys, torch
+device = sys.argv[1]
+torch.empty(2**26, device=device)  # a peak of 256 MiB, as while a checkpoint loads
+model, kept = torch.nn.Linear(8, 8).to(device), []
+optimizer = torch.optim.SGD(model.parameters())
+for number in range(10_000):
+    model(torch.ones(8, device=device)).sum().backward()
+    optimizer.step()
+    if number == 5 or sys.argv[2] == "always":
+        kept.append(torch.ones(2**20, device=device))
+"""
+
+
+@pytest.mark.parametrize(("flags", "device"), [(["--context", "0"], "cuda"), (["--cpu"], "cpu")])
+def test_a_leak_below_an_earlier_peak_is_told_with_the_steps_that_fit(tmp_path, flags, device):
+    (script := tmp_path / "leak.py").write_text(LEAKING)
+    result = fit("--capacity", "1GiB", *flags, script, device, "always")
+    assert result.out.startswith("Fits in 1.00 GiB so far")
+    steps = re.search(r"about 4.00 MiB more behind.* about (\d+) more steps", result.out)[1]
+    assert int(steps) == pytest.approx(1024 / 4 - 12, abs=6)  # cuBLAS takes 16 MiB
+
+
+def test_what_is_kept_only_once_is_no_growth(tmp_path):
+    (script := tmp_path / "leak.py").write_text(LEAKING)
+    assert "so far" not in fit("--capacity", "1GiB", script, "cuda", "once").out
 
 
 def test_a_script_that_uses_no_gpu_is_not_said_to_fit(tmp_path):
