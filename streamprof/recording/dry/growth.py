@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import median_low
 
 from streamprof.base.units import format_size, plural
 from streamprof.snapshot.fit import FitDevice
@@ -11,14 +12,14 @@ SLACK = 1e-4  # of the peak; less growth than this is none
 
 
 def _rate(rows: Sequence[StepRow]) -> int:
-    """Goes by the lowest level in each third, since what is made only once is no growth."""
+    """Goes by the usual level in each third, since what is made only once is no growth."""
     parts = min(len(rows), 3)
     length = len(rows) // max(parts, 1)
     starts = range(len(rows) - parts * length, len(rows), length or 1)
-    floors = [min(row.end_bytes for row in rows[at : at + length]) for at in starts]
-    if parts < 2 or any(later <= earlier for earlier, later in pairwise(floors)):
+    levels = [median_low(row.end_bytes for row in rows[at : at + length]) for at in starts]
+    if parts < 2 or any(later <= earlier for earlier, later in pairwise(levels)):
         return 0
-    return (floors[-1] - floors[0]) // max(rows[starts[-1]].step - rows[starts[0]].step, 1)
+    return (levels[-1] - levels[0]) // max(rows[starts[-1]].step - rows[starts[0]].step, 1)
 
 
 def growth_note(steps: Sequence[StepRow], device: FitDevice) -> str | None:

@@ -55,7 +55,7 @@ class Progress:
         self._passes = 0
         self._trained: set[int] = set()  # the ids of the parameters that a step has updated
         self._depth = 0  # of calls of modules and of `backward`
-        self._stepped = False
+        self._stepped = self._means_to_train = False
         self._level = self._step_level = (0, 0)  # the peak and the reserved peak
         self._live = self._step_live = 0
         self._shapes: dict[int, tuple[int, set[int]]] = {}  # by model: its first step, and hashes
@@ -114,7 +114,7 @@ class Progress:
 
     def _new_optimizer(self, original: Original, optimizer: Any, *args: Any, **kw: Any) -> None:
         original(optimizer, *args, **kw)
-        self.optimizers[optimizer] = 0
+        self.optimizers[optimizer], self._means_to_train = 0, True
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + 1
@@ -132,6 +132,18 @@ class Progress:
         if self._stepped:
             self._stepped, self._passes, self._stepped_at = False, 0, self._operators()
             self.steps = max(self.optimizers.values(), default=self.steps + 1)
+
+    def script_ended(self) -> None:
+        """A guessed loss may pass for convergence, and a handler may swallow every failure."""
+        self.finish_step()
+        is_early = not self.steps or (self.steps == 1 and remarks.outcome.guesses)
+        if self._means_to_train and is_early:
+            remarks.outcome.cut_short = True
+            remarks.note(
+                f"The script ended before its optimizer's {'second' if self.steps else 'first'} "
+                "step, so training needs more than this. If a condition on the loss ended it, "
+                "leave that out for the dry run."
+            )
 
     def _between_passes(self) -> None:
         if self._stepped:

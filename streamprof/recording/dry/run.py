@@ -80,6 +80,7 @@ class DryRun:
                 remarks.outcome.error = f"the script exited with {ending.code!r}"
         except BaseException as error:
             _blame(error)
+        self._progress.script_ended()
         self._end(report)
 
     def _record(self, path: str) -> None:

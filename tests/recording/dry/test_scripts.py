@@ -72,6 +72,19 @@ def test_a_run_that_may_still_grow_says_so(dry, body, words):
     assert words in outcome.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("if loss().item() < 1: break\n loss().backward(); optimizer.step()", "first step"),
+        ("loss().backward(); optimizer.step()\n if loss().item() < 1: break", "second step"),
+    ],
+)
+def test_a_run_that_a_guessed_loss_has_ended_says_so(dry, body, words):
+    outcome = dry(LINEAR, f"for n in range(1000):\n {body}")
+    assert outcome.cut_short
+    assert words in outcome.notes[0]
+
+
 def test_work_on_another_thread_counts(dry):
     outcome = dry("""
         from concurrent.futures import ThreadPoolExecutor
