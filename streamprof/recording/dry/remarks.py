@@ -16,6 +16,8 @@ from streamprof.snapshot.fit import Guess
 
 MAX_LISTED = 200  # of each kind
 MAX_REPEATS = 5_000  # of one guess, between two calls of a model
+# What a handler names: PyTorch's own error, or Accelerate's or Lightning's test for it.
+_RECOVERIES = {"OutOfMemoryError", "out of memory", "should_reduce_batch_size", "is_oom_error"}
 
 outcome = Outcome()  # of this process's one run
 endings: list[Callable[[], NoReturn]] = []  # how the run that has begun reports and leaves
@@ -59,6 +61,20 @@ def give_up(when: str) -> NoReturn:
 
 def note(text: str) -> None:
     _list_once(outcome.notes, text)
+
+
+def note_any_recovery() -> None:
+    """Call it where memory runs out. No exception is raised, so that the whole need shows."""
+    for frame, line in traceback.walk_stack(None):
+        code = frame.f_code
+        if source_of(code.co_filename) and not _RECOVERIES.isdisjoint(
+            code.co_names + code.co_consts
+        ):
+            note(
+                f"The code at {place([(frame, line)])} seems to handle running out of memory. A "
+                "dry run raises no such error, so the figures are those of its first attempt."
+            )
+            return
 
 
 def not_modelled(what: str) -> None:

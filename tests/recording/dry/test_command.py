@@ -73,6 +73,14 @@ def test_what_is_kept_only_once_is_no_growth(tmp_path):
     assert "so far" not in fit("--capacity", "1GiB", script, "cuda", "once").out
 
 
+def test_a_script_that_would_retry_with_less_is_told_that_it_did_not(tmp_path):
+    lines = ["import torch", "try: torch.ones(2**31).cuda()", "except torch.OutOfMemoryError: pass"]
+    (script := tmp_path / "retry.py").write_text("\n".join(lines))
+    result = fit("--capacity", "4GiB", "--no-options", script)
+    assert result.status == 3
+    assert "retry.py:2 seems to handle running out of memory" in result.out
+
+
 def test_a_script_that_uses_no_gpu_is_not_said_to_fit(tmp_path):
     (tmp_path / "host.py").write_text("import torch; print('hello'); torch.ones(9)")
     result = fit("--json", "--capacity", "8GiB", tmp_path / "host.py")

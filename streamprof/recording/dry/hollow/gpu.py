@@ -108,7 +108,9 @@ class Gpu:
             lease = Lease(owner, self._ended.append)
             lease.size = size
             lease.block, had_room = self.allocator.serve(size, self.current.stream)
-            self.ran_out |= not had_room
+            if not (had_room or self.ran_out):
+                self.ran_out = True
+                remarks.note_any_recovery()
             self._leases[id(lease)] = lease
             self.requested += size
             self.allocated += lease.block.size
