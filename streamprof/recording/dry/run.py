@@ -124,4 +124,6 @@ def _blame(error: BaseException) -> None:
     where = remarks.place(reversed(list(traceback.walk_tb(frames))))
     summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
     remarks.outcome.error = f"the script failed at {where}: {summary}"
+    for guess in remarks.outcome.guesses[-1:]:
+        remarks.outcome.error += f"; a guess may be the cause, such as {guess.line}: {guess.what}"
     remarks.outcome.traceback = "".join(traceback.format_exception(type(error), error, frames))

@@ -80,6 +80,13 @@ def test_a_mistake_in_the_script_is_its_own_error(dry):
     outcome = dry(UNKNOWN, "x @ x[:5]", may_fail=True)
     assert outcome.error.startswith("the script failed at")
     assert "x @ x[:5]" in outcome.traceback
+    assert "guess" not in outcome.error
+
+
+def test_a_failure_after_a_guess_names_that_guess(dry):
+    outcome = dry(UNKNOWN, "assert x.sum().item() > 100", may_fail=True)
+    assert "a guess may be the cause" in outcome.error
+    assert outcome.error.endswith("a value read from a tensor: 0.5")
 
 
 def test_a_loop_that_waits_for_a_value_is_cut_short(dry):
