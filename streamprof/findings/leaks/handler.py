@@ -61,10 +61,10 @@ class LeakHandler(Handler):
                 for leak in self._unmarked(snapshot, state)
                 if (leak.scope, leak.line) not in known and not self._was_a_result(leak, snapshot)
             ]
-            if batches := of_larger_batches([*leaks, *inferred]):
-                leaks, inferred = (
-                    [x for x in each if x not in batches] for each in (leaks, inferred)
-                )
+            batches = of_larger_batches([*leaks, *inferred])
+            leaks = [leak for leak in leaks if leak not in batches]
+            inferred = [leak for leak in inferred if leak not in batches]
+            if batches and not leaks and not inferred:
                 snapshot.notes.append(_LARGER_BATCHES.format(state.name))
             for group in (*self._keepers.grouped(leaks), *self._keepers.grouped(inferred)):
                 t = max(leak.example.event.t for leak in group)

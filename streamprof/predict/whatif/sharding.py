@@ -33,7 +33,7 @@ def _units(recorded: Recorded) -> Blocks | None:
 
 def _pattern_of(blocks: Blocks) -> re.Pattern[str]:
     paths = (re.escape(f"{name.replace('/', '.')}.") for name in blocks.name.split(", "))
-    return re.compile("|".join(paths).replace(r"\*", r"\d+"))
+    return re.compile("|".join(paths).replace(r"\*", r"\d+(?!\d)"))  # which cannot backtrack
 
 
 def _unit(pattern: re.Pattern[str], life: Life) -> str:
