@@ -143,7 +143,7 @@ def _judge(question: Question, setup: Setup, outcome: Outcome, log: str) -> Fit:
     device.phases = logged.phases
     if question.capacity is not None:
         device.margin_bytes = question.capacity - question.context - device.peak_reserved_bytes
-    if outcome.was_stopped and (growth := growth_note(logged.steps, device)):
+    if outcome.was_stopped and (growth := growth_note(logged.steps, device, outcome.last_growth)):
         outcome.cut_short = True
         outcome.notes.insert(0, growth)
     return Fit(

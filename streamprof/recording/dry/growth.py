@@ -22,11 +22,12 @@ def _rate(rows: Sequence[StepRow]) -> int:
     return (levels[-1] - levels[0]) // max(rows[starts[-1]].step - rows[starts[0]].step, 1)
 
 
-def growth_note(steps: Sequence[StepRow], device: FitDevice) -> str | None:
+def growth_note(steps: Sequence[StepRow], device: FitDevice, last_growth: int) -> str | None:
     """It goes by what steps leave behind, since an earlier, higher peak can hide a leak."""
     rate = _rate(steps[1:])  # the first makes the optimizer's state
     if rate <= SLACK * device.peak_bytes:
-        return None
+        grew = f"The peak still grew by {format_size(last_growth)} in the last step"
+        return f"{grew}, so a longer run needs more. Try --steps." if last_growth else None
     note = f"Each step leaves about {format_size(rate)} more behind than the one before."
     if device.margin_bytes is not None and device.margin_bytes >= 0:
         room = device.margin_bytes + device.peak_bytes - max(row.peak_bytes for row in steps[-2:])

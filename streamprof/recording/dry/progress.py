@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
-from streamprof.base.units import format_size, plural
+from streamprof.base.units import plural
 from streamprof.recording.dry import remarks
 from streamprof.recording.dry.growth import SLACK
 from streamprof.recording.dry.hollow.gpu import gpu
@@ -172,11 +172,7 @@ class Progress:
             self._stop()
         if self.steps >= MAX_STEPS:
             if growth > SLACK * gpu.peak and not self._batches_vary:
-                remarks.outcome.cut_short = True
-                remarks.note(
-                    f"The peak still grew by {format_size(growth)} in the last step, "
-                    "so a longer run needs more. Try --steps, and diagnose on the log."
-                )
+                remarks.outcome.cut_short, remarks.outcome.last_growth = True, growth
             self._stop()
 
     def _within_step(self) -> None:

@@ -35,6 +35,7 @@ class Outcome(Struct):
     retries: int = 0
     needed_bytes: int = 0  # about the least room in which it would run
     ran_out: bool = False
+    last_growth: int = 0  # of the peak, in the last of the steps that it was allowed
     was_stopped: bool = False  # before its own end
     cut_short: bool = False  # it was stopped while its memory might still grow
     steps: int = 0

@@ -68,6 +68,14 @@ def test_a_leak_below_an_earlier_peak_is_told_with_the_steps_that_fit(tmp_path, 
     assert int(steps) == pytest.approx(1024 / 4 - 12, abs=6)  # cuBLAS takes 16 MiB
 
 
+def test_a_peak_that_still_grows_is_told_though_nothing_is_left_behind(tmp_path):
+    growing = LEAKING.replace(
+        "kept.append(torch.ones(2**20,", "(torch.ones(2**26 + 2**20 * number,"
+    )
+    (script := tmp_path / "growing.py").write_text(growing)
+    assert "still grew by 4.00 MiB" in fit("--capacity", "9GiB", script, "cuda", "always").out
+
+
 def test_what_is_kept_only_once_is_no_growth(tmp_path):
     (script := tmp_path / "leak.py").write_text(LEAKING)
     assert "so far" not in fit("--capacity", "1GiB", script, "cuda", "once").out

@@ -61,15 +61,16 @@ def test_a_loader_a_scaler_and_long_accumulation(dry):
     assert "torch.compile ran as eager" in outcome.notes[0]
 
 
-@pytest.mark.parametrize(
-    ("body", "words"),
-    [("kept.append(torch.ones(2**20).cuda()); loss()", "still grew"), ("loss(n + 1)", "differ")],
-)
-def test_a_run_that_may_still_grow_says_so(dry, body, words):
-    step = f"{body}.backward(); optimizer.step(); optimizer.zero_grad()"
-    outcome = dry(LINEAR, "kept = []", f"for n in range(1000): {step}")
-    assert outcome.cut_short
-    assert words in outcome.notes[0]
+def test_a_run_that_may_still_grow_says_so(dry):
+    def outcome_of(body):
+        step = f"{body}.backward(); optimizer.step(); optimizer.zero_grad()"
+        return dry(LINEAR, "kept = []", f"for n in range(1000): {step}")
+
+    leaking = outcome_of("kept.append(torch.ones(2**20).cuda()); loss()")
+    assert (leaking.cut_short, leaking.last_growth) == (True, 4 * MIB)
+    varying = outcome_of("loss(n + 1)")
+    assert varying.cut_short
+    assert "differ" in varying.notes[0]
 
 
 @pytest.mark.parametrize(
