@@ -41,3 +41,11 @@ class Device(Struct):
         return self.counted_peak if excess > max(_WORKSPACES, self.peak.bytes // 10) else None
 
     totals: bool = False  # the input holds sums, so its tensors and their counts mean nothing
+
+    @property
+    def has_no_figures(self) -> bool:
+        return not self.peak.bytes and not all(map(self.tells_live_bytes_at, self.ooms))
+
+    def tells_live_bytes_at(self, request: FailedRequest) -> bool:
+        """Some printed messages give no figure, which is not the same as none being live."""
+        return not self.totals or bool(request.live.bytes) or request.reserved_bytes is not None

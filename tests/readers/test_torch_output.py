@@ -22,6 +22,23 @@ def finding_of(path):
     return finding
 
 
+@pytest.mark.parametrize("flags", [(), ("--capacity", "1KiB")])
+@pytest.mark.parametrize(
+    "message",
+    [
+        "RuntimeError: CUDA error: out of memory",
+        "DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes.",
+    ],
+)
+def test_a_message_without_figures_is_not_taken_for_an_empty_device(tmp_path, message, flags):
+    path = saved(tmp_path, message)
+    assert "live" not in finding_of(path)["figures"]
+    for command in ("diagnose", "replay"):
+        text = cli(command, path, *flags).out
+        assert "does not say what was live" in text
+        assert " 0 B" not in text
+
+
 @pytest.mark.parametrize(
     ("name", "device", "verdict", "figures"),
     [

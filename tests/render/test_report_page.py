@@ -90,6 +90,13 @@ def test_the_answer_comes_first_and_a_hostile_name_is_text(small):
     assert small.locator("img").count() == 0
 
 
+def test_a_message_without_figures_is_not_shown_as_an_empty_device(tab, url_of, folder):
+    (log := folder / "bare.log").write_text("RuntimeError: CUDA error: out of memory")
+    with visiting(tab, url_of(log)) as page:
+        assert "no figures for cuda:0" in page.inner_text("#answer")
+        assert "0 B" not in page.inner_text("body")
+
+
 def test_the_height_of_the_default_picture_is_the_live_bytes(small):
     # The axis ends a tenth above the peak of 4 KiB, of which the older tensor is the lower 3.
     assert HOSTILE in hover(small, 0.2, 1 - 2.9 / 4.4)

@@ -35,6 +35,8 @@ class FailedRequests(Rule):
             for position, request in enumerate(device.ooms):
                 failure = _Failure(request, snapshot.capacity_of(name), device.capacity)
                 finding = failure.finding(name, position)
+                if not device.tells_live_bytes_at(request):
+                    del finding.figures["live"]
                 found.setdefault(finding.verdict, finding)
             snapshot.findings += found.values()
             if "unknown" in found:

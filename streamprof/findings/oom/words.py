@@ -60,7 +60,8 @@ def oom_words(finding: Finding, snapshot: Snapshot) -> Words:
     state = [
         f"{format_size(figures[key])} {what}" for key, what in _STATE.items() if key in figures
     ]
-    evidence = [f"A request{size} failed {where}.", f"At that moment: {', '.join(state)}."]
+    evidence = [f"A request{size} failed {where}."]
+    evidence += [f"At that moment: {', '.join(state)}."] if state else []
     if unseen := figures.get("unseen"):
         evidence.append(
             f"The allocator counted {format_size(request.allocated_bytes or 0)}, so the recording "
@@ -85,6 +86,8 @@ def oom_words(finding: Finding, snapshot: Snapshot) -> Words:
         size=format_size(finding.bytes),
         tensors="" if device.totals else f" in {plural(request.live.count, 'tensor')}",
     )
+    if not device.tells_live_bytes_at(request):
+        cause = "the message does not say what was live"
     advice, room = _advice(finding), snapshot.room_on(finding.device)
     if device.totals and verdict in ("live_bytes", "unknown") and not finding.cause:
         advice = _FIND_HOLDERS

@@ -34,6 +34,7 @@ def device_data(snapshot: Snapshot, name: str, detail: Detail, limits: Limits) -
         "liveBytes": device.live_bytes,
         "liveCount": device.live_count,
         "isTotals": device.totals,
+        "hasNoFigures": device.has_no_figures,
         "isMoment": device.coverage == "moment",
         "countedPeak": device.counted_peak if snapshot.sampled else device.unseen_peak,
         "counted": _curve(counted.timeline, limits) if counted and not counted.resident else None,

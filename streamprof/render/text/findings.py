@@ -19,7 +19,8 @@ _ATTRIBUTIONS = ("by_scope", "by_category", "by_line")
 
 def finding_lines(number: int, finding: Finding) -> list[str]:
     head = f"{number}. "
-    body = [*finding.evidence, f"At stake: {format_size(finding.bytes)}", f"Try: {finding.advice}"]
+    stake = [f"At stake: {format_size(finding.bytes)}"] if finding.bytes else []
+    body = [*finding.evidence, *stake, f"Try: {finding.advice}"]
     return [head + finding.title, *(" " * len(head) + line for line in body)]
 
 

@@ -46,6 +46,8 @@ def overview(snapshot: Snapshot) -> str:
 
 def peak_words(device: Device) -> str:
     """One moment need not be the peak."""
+    if device.has_no_figures:
+        return "live bytes not stated"
     return f"{'live' if device.coverage == 'moment' else 'peak'} {format_size(device.peak.bytes)}"
 
 
@@ -133,10 +135,13 @@ def _reserved_line(reserved: Reserved) -> str:
 def oom_line(snapshot: Snapshot, oom: FailedRequest) -> str:
     request = "a request" if oom.size is None else f"a request for {format_size(oom.size)}"
     where = place(snapshot, oom.t, oom.step, oom.scope)
-    return f"OUT OF MEMORY {where}: {request} failed with {format_size(oom.live.bytes)} live"
+    live = f" with {format_size(oom.live.bytes)} live" if oom.live.bytes else ""
+    return f"OUT OF MEMORY {where}: {request} failed{live}"
 
 
 def _device_lines(snapshot: Snapshot, name: str, device: Device, rows: int) -> list[str]:
+    if device.has_no_figures:
+        return ["", f"{name}: {peak_words(device)}", f"  {oom_line(snapshot, device.ooms[-1])}"]
     peak = device.peak
     where = place(snapshot, peak.t, peak.step, peak.scope, 200)
     exact = f"{peak.bytes:,} bytes{_in_tensors(device, peak.count)}"

@@ -143,8 +143,11 @@ function renderAnswer() {
   byId("answer").hidden = !data;
   if (!data) return;
   const nothing = isGrowing() ? "Waiting for the first tensor." : "No tensor held memory.";
-  refill(byId("figures"), device ? figures(device) : paragraph(nothing));
-  byId("holders-in-brief").hidden = byId("advice").hidden = !device;
+  const hasFigures = device && !device.hasNoFigures;
+  const instead = device ? `The input gives no figures for ${device.name}.` : nothing;
+  refill(byId("figures"), hasFigures ? figures(device) : paragraph(instead));
+  byId("holders-in-brief").hidden = !hasFigures;
+  byId("advice").hidden = !device;
   if (device) {
     renderHolders();
     renderAdvice();

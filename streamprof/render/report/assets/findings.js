@@ -55,7 +55,7 @@ function findingCard(finding) {
     disclosure(
       `evidence ${key}`,
       false,
-      `${failure ? "More evidence" : "Evidence"}; ${formatSize(bytes)} at stake`,
+      `${failure ? "More evidence" : "Evidence"}${bytes ? `; ${formatSize(bytes)} at stake` : ""}`,
       words,
     ),
   );

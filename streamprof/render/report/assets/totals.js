@@ -98,8 +98,8 @@ function totalsCommand({ isPeak, position, tensors, index }, by) {
 }
 
 function renderTotals() {
-  byId("totals").hidden = !state.device;
-  if (!state.device) return;
+  byId("totals").hidden = !state.device || state.device.hasNoFigures;
+  if (byId("totals").hidden) return;
   const chosen = chosenMoment();
   const by = groupBy();
   const live = chosen.isPeak ? peakTensors() : chosen.tensors.liveAt(chosen.index);
