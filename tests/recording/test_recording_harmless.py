@@ -291,6 +291,14 @@ def test_a_log_that_cannot_be_written_costs_one_warning(log, capsys):
     assert len(losses) == 2
 
 
+def test_a_jagged_tensor_can_be_asked_for_its_sizes(path, capsys):
+    with record(path):
+        rows = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged)
+        assert (rows.size(0), rows.stride(2)) == (2, 1)
+        assert nn.Linear(4, 6)(rows).values().shape == (5, 6)
+    assert "streamprof" not in capsys.readouterr().err
+
+
 def test_a_fault_in_the_recorder_ends_the_log_and_not_the_program(path, capsys, monkeypatch):
     with record(path):
         torch.ones(2)

@@ -53,8 +53,9 @@ def _of_overload(operator: OpOverload[..., Any]) -> Kind:
     if not kind.is_native:
         return kind
     kind.is_view = operator.is_view or name == "aten::_unsafe_view"
-    may_copy = operator.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
-    kind.is_alias = kind.is_view and not may_copy and name not in _TELLING_VIEWS
+    if kind.is_view:  # the question raises for `size` and its like, which the dispatcher lacks
+        may_copy = operator.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+        kind.is_alias = not may_copy and name not in _TELLING_VIEWS
     is_in_place = schema.is_mutable and kind.name.endswith("_")
     kind.only_writes = is_in_place and (
         torch.Tag.pointwise in operator.tags or kind.name in _FILLING
