@@ -40,7 +40,6 @@ class Call:
 
     __slots__ = (
         "category",
-        "files",
         "has_foreign_node",
         "name",
         "parameter",
@@ -57,7 +56,6 @@ class Call:
     name: str | None
     parameter: Tensor | None  # whose gradient is being stored
     has_foreign_node: bool
-    files: set[str]  # of an optimizer's call: those whose operators may share it
 
 
 def within(user: UserScope, module: ScopePath) -> ScopePath:

@@ -56,12 +56,12 @@ class Locator:
         self.nodes = NodeSites(thread_id())
         # Most of a step's operators are the optimizer's, and they all have one place.
         self.optimizer_call: Call | None = None
-        self._optimizer_files: set[str] = set()
+        self.optimizer_files: set[str] = set()  # from which that call comes
 
     def remember_optimizer(self, call: Call, code: CodeType) -> None:
         if code.co_filename.startswith(_OPTIMIZERS):
-            self._optimizer_files.add(code.co_filename)
-            call.files, self.optimizer_call = self._optimizer_files, call
+            self.optimizer_call = call
+            self.optimizer_files.add(code.co_filename)
 
     def locate(self, caller: FrameType | None) -> Call:
         """Also opens the call's scope, and a step if one is due."""

@@ -148,8 +148,9 @@ class RecordingMode(TorchDispatchMode):
                     if _is_grad_enabled():
                         self.observe(tracer.after_alias, _frame().f_back)
                     return result
-                caller, call = _frame().f_back, tracer.locator.optimizer_call
-                if call is None or caller is None or caller.f_code.co_filename not in call.files:
+                caller, locator = _frame().f_back, tracer.locator
+                call = locator.optimizer_call
+                if not (call and caller and caller.f_code.co_filename in locator.optimizer_files):
                     call = self.observe(tracer.before, caller)
                 began = perf_counter_ns()
                 if kwargs:
