@@ -425,6 +425,16 @@ def test_a_folder_lists_each_ranks_findings_and_opens_any_rank(tab, folder, url_
         assert totals(page, "name") == table_rows(folder / "job/rank2.jsonl", "--by", "name")
 
 
+def test_a_cell_that_loads_without_a_size_is_drawn_once_it_has_one(tab, folder, small_log):
+    cell = folder / "hidden.html"
+    cell.write_text(f"<meta charset=utf-8><p hidden>{replay(small_log)._repr_html_()}", "utf-8")
+    with visiting(tab, cell.as_uri()) as page:
+        page.evaluate("document.querySelector('p').hidden = false")
+        frame = page.frame_locator("iframe")
+        frame.locator("#plot[width]:not([width='0'])").wait_for(timeout=20_000)
+        assert "4,096 bytes" in frame.locator("#total").inner_text()
+
+
 def test_a_snapshot_shows_itself_in_a_notebook(tab, folder, small_log):
     cell = folder / "cell.html"
     cell.write_text(f"<meta charset=utf-8>{replay(small_log)._repr_html_()}", "utf-8")

@@ -20,7 +20,7 @@ class Plot {
     this.pen.scale(devicePixelRatio, devicePixelRatio);
     this.pen.font = "11px system-ui, sans-serif";
     Object.assign(this, { canvas, top, left });
-    this.bottom = canvas.clientHeight - below;
+    this.bottom = Math.max(canvas.clientHeight - below, top + 1);
     this.right = Math.max(canvas.clientWidth - right, left + 1);
     this.theme = getComputedStyle(document.documentElement);
     this.colours = new Map();

@@ -75,8 +75,8 @@ function wirePage() {
     setTheme(theme);
   });
   byId("device").addEventListener("change", ({ target }) => showDevice(target.value));
-  // The plots' width also changes when a scroll bar comes.
-  let width = null;
+  // The plots' width also changes when a scroll bar comes. A notebook's frame may have none yet.
+  let width = document.body.clientWidth ? null : 0;
   new ResizeObserver(([{ contentRect }]) => {
     if (width !== null && width !== contentRect.width) requestAnimationFrame(renderExplorer);
     width = contentRect.width;
