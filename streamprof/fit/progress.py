@@ -174,6 +174,11 @@ class Progress:
         for watcher in self.watchers:
             watcher.model_called(model, inputs)
 
+    def loader_read(self, loader: Any) -> None:
+        # A library may have replaced it with a loader of its own.
+        self.unread -= {each for each in self.unread if each.dataset is loader.dataset}
+        self._outlook.loader_read(loader)
+
     def works(self) -> None:
         if not self._depth:
             self._outlook.other_work()

@@ -381,6 +381,20 @@ rising, falling = batches(*[32] * 99, 512), batches(512, *[32] * 99)
     ("line", "is_all"),
     [
         ("run(32); print()\nrun(512)", False),
+        ("run(32); run(512)", False),
+        ("results = [run(32),\n  run(512)]", False),
+        ("results = {length: run(length) for length in (32, 512)}", False),
+        ("list(map(run, (32, 512)))", False),
+        ("def finish(): run(512)\nrun(32)\nfinish()", False),
+        ("for _ in range(999): train(rising[0])\nfor _ in range(9): train(rising[-1])", False),
+        ("for name, length in dict(a=32, b=512).items(): run(length)", False),
+        ("for length, _ in zip((32, 512), (1, 2)): run(length)", False),
+        ("for length in range(32, 513, 32): run(length)", False),
+        ("def stages(): yield from (32, 512)\nfor length in stages(): run(length)", False),
+        ("size = types.SimpleNamespace(suggest_int=min).suggest_int(32, 99)\nrun(size)", False),
+        ("train(rising[0]); run(32)", True),
+        ("[run(length) for length in (512, 32)]", True),
+        ("for length in range(512, 0, -32): run(length)", True),
         ("for config in configs: run(config.length)", False),
         ("for config in [dict(length=32), {'length': 512}]: run(config['length'])", False),
         ("for length, _ in itertools.product((32, 512), 'ab'): run(length)", False),
@@ -393,6 +407,78 @@ rising, falling = batches(*[32] * 99, 512), batches(512, *[32] * 99)
 def test_a_larger_stage_configuration_or_batch_is_owned_up_to(dry, line, is_all):
     outcome = dry(MODEL, RUN, line)
     assert outcome.cut_short != is_all, outcome.notes
+
+
+CURRICULUM = """
+import math
+rows = torch.ones(4096, 512, dtype=torch.long)
+def batch(length): return rows[:32, :length]
+def ramp(step, last=512): return min(last, 32 * (1 + step // 500))
+def by_table(step):
+    for start, length in ((5000, 512), (0, 32)):
+        if step >= start: return length
+def cropped(step):
+    tokens = rows[:32]
+    if step < 1000: tokens = tokens[:, :64]
+    return tokens
+def stream():
+    for length in (32, 512):
+        for _ in range(999): yield batch(length)
+def rate(step): return step / 99 if step < 99 else math.cos(step / 9999)
+class Plan:
+    def __init__(self): self.count, self.length = 0, 32
+    def tick(self):
+        self.count += 1
+        if self.count % 1000 == 0: self.length *= 2
+    @property
+    def size(self): return 32 if self.count < 1000 else 64
+plan, source = Plan(), stream()
+"""
+DATA = """
+class Rows(torch.utils.data.Dataset):
+    epoch = 0
+    def __len__(self): return 999
+    def __getitem__(self, at): return torch.ones(32 if self.epoch < 50 else 512).long()
+data = Rows()
+for epoch in range({epochs}):
+    data.epoch = epoch
+    for tokens in DataLoader(data): train(tokens)
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "is_all"),
+    [
+        ("train(batch(ramp(step)))", False),
+        ("train(batch(by_table(step)))", False),
+        ("train(cropped(step))", False),
+        ("train(next(source))", False),
+        ("train(batch(plan.length)); plan.tick()", False),
+        ("train(batch(plan.size)); plan.count += 1", False),
+        ("train(batch(ramp(step, last=32)))", True),
+        ("train(batch(by_table(step // 2)))", True),
+        ("train(rows[step * 32 : (step + 1) * 32, :128]); rate(step)", True),
+    ],
+)
+def test_a_curriculum_behind_a_function_is_owned_up_to(dry, line, is_all):
+    outcome = dry(MODEL, CURRICULUM, f"for step in range(9000): {line}")
+    assert says(outcome, "goes on to other values") != is_all, outcome.notes
+
+
+@pytest.mark.parametrize(("epochs", "is_all"), [(100, False), (50, True)])
+def test_a_data_set_that_grows_with_the_epoch_is_owned_up_to(dry, epochs, is_all):
+    assert dry(MODEL, DATA.format(epochs=epochs)).cut_short != is_all
+
+
+def test_looking_ahead_keeps_no_tensor_of_an_old_step(dry):
+    outcome = dry(MODEL, """
+        def main():
+            for tokens in DataLoader(torch.ones(50_000, 8, dtype=torch.long)):
+                big = torch.empty(2**28, device="cuda"); train(tokens); del big
+            with torch.no_grad(): model(torch.ones(2**17, dtype=torch.long, device="cuda"))
+        main()
+    """)  # fmt: skip
+    assert 1024 * MIB < outcome.peak_bytes < 1100 * MIB
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from streamprof.fit.ahead.source import LOOPS, NOT_RUN, Names, assigned_in, lines_of, value_of
+from streamprof.fit.ahead.source import (
+    LOOPS,
+    NOT_RUN,
+    Names,
+    assigned_in,
+    attribute_of,
+    lines_of,
+    value_of,
+)
 
 _FLAGS = (bool, int, float, str)
 _ORDERS: dict[type, Callable[[Any, Any], bool]] = {
@@ -37,6 +44,8 @@ class Future:
                 yield node
             if isinstance(node, ast.If):
                 yield from self.actions([node.test, *self._inside(node)])
+            elif isinstance(node, ast.IfExp) and (truth := self._truth(node.test)) is not None:
+                yield from self.actions([node.body if truth else node.orelse])
             elif not isinstance(node, NOT_RUN):
                 yield from self.actions(ast.iter_child_nodes(node))
 
@@ -106,7 +115,7 @@ class Future:
         """Of an attribute, such as an option that was not given."""
         if not isinstance(node, ast.Attribute) or not self._is_settled(node):
             return False
-        return inspect.getattr_static(value_of(node.value, self._names), node.attr, node) is None
+        return attribute_of(value_of(node.value, self._names), node.attr, node) is None
 
     def _is_settled(self, node: ast.expr) -> bool:
         """An object's own state may be changed by any call, unlike the options of a command."""

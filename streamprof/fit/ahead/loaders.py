@@ -147,8 +147,7 @@ def install(progress: Progress) -> None:
 
     @around(*LOADER_ITERATOR)
     def through_an_epoch(original: Original, loader: Any) -> Any:
-        # A library may have replaced it with a loader of its own.
-        progress.unread -= {each for each in progress.unread if each.dataset is loader.dataset}
+        progress.loader_read(loader)
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = getattr(loader, name)
         vars(loader)[name] = Epoch(loader, sampler, progress)

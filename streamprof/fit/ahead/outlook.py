@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from streamprof.fit.ahead.curricula import growing_sizes
 from streamprof.fit.ahead.first_evaluation import FirstEvaluation
 from streamprof.fit.ahead.schedules import scheduled_sizes
-from streamprof.fit.ahead.unreached import Coverage
+from streamprof.fit.ahead.source import users_frames
+from streamprof.fit.ahead.suspended import suspended
+from streamprof.fit.ahead.unreached import Coverage, batch_size_of
 from streamprof.recording.torch.compat import CHILDREN
 from streamprof.recording.torch.models import instances
 
@@ -26,6 +30,7 @@ class Outlook:
         self.first_evaluation = FirstEvaluation()
         self._is_frozen: dict[int, bool] = {}  # in part, by the id of each model that has run
         self._dimensions: set[int] = set()  # of their weights and inputs
+        self._input_dimensions: set[int] = set()
 
     def model_called(self, model: Module, inputs: list[Tensor], has_stepped: bool) -> None:
         coverage = self._coverage
@@ -36,10 +41,15 @@ class Outlook:
         else:
             coverage.add(coverage.with_an_early_model, sys._getframe())
             self.first_evaluation.goes_on()
+        if not torch.is_grad_enabled():
+            coverage.add(coverage.with_an_evaluation, sys._getframe())
         weights = [] if id(model) in self._is_frozen else _weights(model)
-        shapes = (each.shape for each in (*inputs, *weights) if not each.is_nested)
-        self._dimensions.update(size for shape in shapes for size in shape if type(size) is int)
+        self._input_dimensions.update(_dimensions(inputs))
+        self._dimensions.update(_dimensions([*inputs, *weights]))
         self._is_frozen[id(model)] = not all(each.requires_grad for each in model.parameters())
+
+    def loader_read(self, loader: Any) -> None:
+        self._coverage.largest_batch = max(self._coverage.largest_batch, batch_size_of(loader))
 
     def other_work(self) -> None:
         self._coverage.add(self._coverage.with_other_work, sys._getframe())
@@ -50,11 +60,17 @@ class Outlook:
                 f"There is more work at {', '.join(lines[:_MOST_NAMED])}, which was never reached "
                 "and may need more. Bring it forward with the script's arguments, or with --steps."
             )
-        if sizes := scheduled_sizes(sys._getframe(), self._dimensions):
+        if sizes := self._later_sizes():
             yield (
                 f"The script goes on to other values of {', '.join(sizes[:_MOST_NAMED])}, which "
                 "may need more. Start it with the largest."
             )
+
+    def _later_sizes(self) -> list[str]:
+        generators, methods = suspended()
+        frames = [*users_frames(sys._getframe())][::-1] + generators
+        scheduled = scheduled_sizes(frames, self._dimensions)
+        return scheduled or list(growing_sizes(frames, methods, self._input_dimensions))
 
     def may_evaluate(self) -> bool:
         return self._coverage.may_evaluate(sys._getframe())
@@ -77,6 +93,11 @@ class Outlook:
             and sum(each.numel() for each in _weights(model)) >= _FEWEST_WEIGHTS
         }
         return sorted(names)[:_MOST_NAMED]
+
+
+def _dimensions(tensors: list[Tensor]) -> Iterator[int]:
+    shapes = (each.shape for each in tensors if not each.is_nested)
+    return (size for shape in shapes for size in shape if type(size) is int)
 
 
 def _weights(model: Module) -> list[Tensor]:

@@ -3,85 +3,109 @@
 from __future__ import annotations
 
 import ast
-from argparse import Namespace
+import builtins
+from collections import ChainMap
 from collections.abc import Collection, Iterator
-from dataclasses import is_dataclass
 from itertools import dropwhile, islice
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
+from streamprof.fit.ahead.arithmetic import UNKNOWN, Scope
+from streamprof.fit.ahead.rehearsal import Rehearsal
 from streamprof.fit.ahead.source import (
+    SMALLEST_SIZE,
     Names,
+    Path,
     assigned_in,
     body_of,
+    called_name,
+    lines_of,
+    locals_of,
     loops_around,
     nodes_in,
-    users_frames,
+    numbers_in,
     value_of,
+    without_wrappers,
 )
 from streamprof.fit.diagnostics import line_name
 
-_SMALLEST = 8  # a smaller number may equal a dimension by chance
-_DEEPEST, _WIDEST, _MOST_ITEMS = 3, 32, 50_000
-_PASS_ITEMS_ON = ("enumerate", "tqdm", "track")
-
-Path = tuple[Any, ...]  # the keys that lead to a number
+_MOST_ITEMS = 50_000
+_MAKE_ITEMS = (ast.ListComp, ast.BinOp, ast.Call, ast.Tuple, ast.List)
+_NOT_OF_STAGES = ("range", "trange", "count")  # their numbers are rehearsed
 
 
-def scheduled_sizes(innermost: FrameType, dimensions: Collection[int]) -> list[str]:
+def scheduled_sizes(frames: list[FrameType], dimensions: Collection[int]) -> list[str]:
     """Variables that hold a dimension of a model or its inputs, and that a loop sets anew."""
     found: list[str] = []
-    for frame in users_frames(innermost):
-        names = {**frame.f_globals, **frame.f_locals}
-        for loop in loops_around(body_of(frame.f_code), frame.f_lineno):
+    for at, frame in enumerate(frames):
+        names, body = {**frame.f_globals, **locals_of(frame)}, body_of(frame.f_code)
+        scope = Scope(frame.f_code, ChainMap({}, names, vars(builtins)))
+        variables = [each for each in _suggested(body) if _sizes(each, names, dimensions)]
+        for loop in loops_around(body, frame.f_lineno):
+            if isinstance(loop, ast.For) and _has_larger_items(loop, scope, dimensions):
+                variables.append(loop.target)
             counted = _set_by_a_count(loop, names)
-            variables = [each for each in counted if () in _sizes(each, names, dimensions)]
-            if isinstance(loop, ast.For) and _has_larger_items(loop, names, dimensions):
-                variables.insert(0, loop.target)
-            file = frame.f_code.co_filename
-            found += (f"{ast.unparse(x)} at {line_name(file, x.lineno)}" for x in variables)
+            variables += (each for each in counted if () in _sizes(each, names, dimensions))
+        inner = frames[at + 1 : at + 3]
+        for loop in _within_the_line(body, frame.f_lineno, inner):
+            given = {name: x for each in inner[::-1] for name, x in locals_of(each).items()}
+            known = scope._replace(names=scope.names.new_child(given))
+            variables += [loop.target] * _has_larger_items(loop, known, dimensions)
+        file = frame.f_code.co_filename
+        found += (f"{ast.unparse(x)} at {line_name(file, x.lineno)}" for x in variables)
     return list(dict.fromkeys(found))
 
 
+def _suggested(body: list[ast.stmt]) -> Iterator[ast.expr]:
+    """By Optuna, anew for each trial."""
+    for node in nodes_in(body):
+        if isinstance(node, ast.Assign):
+            calls = (called_name(x) for x in ast.walk(node.value) if isinstance(x, ast.Call))
+            if any(name in ("suggest_int", "suggest_categorical") for name in calls):
+                yield from node.targets
+
+
+def _within_the_line(body: list[ast.stmt], line: int, inner: list[FrameType]) -> Iterator[ast.For]:
+    """Comprehensions and calls of `map`, as loops."""
+    for node in nodes_in(body):
+        if not isinstance(node, ast.expr) or line not in lines_of(node):
+            continue
+        for loop in getattr(node, "generators", ()):
+            yield ast.For(loop.target, loop.iter, [], [])
+        if isinstance(node, ast.Call) and called_name(node) == "map" and inner:
+            for name, source in zip(inner[0].f_code.co_varnames, node.args[1:], strict=False):
+                yield ast.For(ast.copy_location(ast.Name(name), node), source, [], [])
+
+
 def _sizes(variable: ast.expr, names: Names, dimensions: Collection[int]) -> dict[Path, int]:
-    numbers = _numbers(value_of(variable, names))
-    return {path: size for path, size in numbers if size >= _SMALLEST and size in dimensions}
+    numbers = numbers_in(value_of(variable, names))
+    return {path: size for path, size in numbers if size >= SMALLEST_SIZE and size in dimensions}
 
 
-def _numbers(value: Any, path: Path = ()) -> Iterator[tuple[Path, int]]:
-    """In a configuration, or in the shapes of a batch."""
-    if type(value) is int:
-        yield path, value
-    elif len(path) < _DEEPEST:
-        if isinstance(value, Tensor):
-            value = () if value.is_nested else value.shape
-        elif is_dataclass(value) or isinstance(value, Namespace | SimpleNamespace):
-            value = getattr(value, "__dict__", ())
-        parts = enumerate(value) if isinstance(value, list | tuple) else ()
-        for key, part in islice(value.items() if isinstance(value, dict) else parts, _WIDEST):
-            yield from _numbers(part, (*path, key))
-
-
-def _has_larger_items(loop: ast.For, names: Names, dimensions: Collection[int]) -> bool:
-    target, source = loop.target, loop.iter
-    while isinstance(source, ast.Call) and source.args and _name(source) in _PASS_ITEMS_ON:
-        if _name(source) == "enumerate":
-            target = target.elts[-1] if isinstance(target, ast.Tuple) else ast.Constant(None)
-        source = source.args[0]
-    if not (sizes := _sizes(target, names, dimensions)):
+def _has_larger_items(loop: ast.For, scope: Scope, dimensions: Collection[int]) -> bool:
+    target, source, names = loop.target, without_wrappers(loop.iter), scope.names
+    if isinstance(source, ast.Call) and source.args and called_name(source) == "enumerate":
+        target = target.elts[-1] if isinstance(target, ast.Tuple) else ast.Constant(None)
+        source = without_wrappers(source.args[0])
+    if not (sizes := _sizes(target, names, dimensions)) or called_name(source) in _NOT_OF_STAGES:
         return False
-    if type(items := value_of(source, names)) not in (list, tuple):
-        is_made_here = isinstance(source, ast.ListComp | ast.BinOp) or _name(source) == "product"
-        return is_made_here and not any(isinstance(x, Tensor) for x in _parts(target, names))
-    every = (dict(_numbers(item)) for item in islice(items, _MOST_ITEMS))
+    if type(items := value_of(source, names)) not in (list, tuple) or any(x is None for x in items):
+        items = Rehearsal(0).value(source, scope)
+    if type(items) not in (list, tuple) or any(item is UNKNOWN for item in items):
+        is_made_here = isinstance(source, _MAKE_ITEMS)
+        return is_made_here and not any(map(_holds_a_tensor, _parts(target, names)))
+    every = (dict(numbers_in(item)) for item in islice(items, _MOST_ITEMS))
     later = dropwhile(lambda numbers: not sizes.items() <= numbers.items(), every)
     return any(numbers.get(path, 0) > size for numbers in later for path, size in sizes.items())
 
 
-def _name(node: ast.expr) -> str:
-    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
+def _holds_a_tensor(value: Any) -> bool:
+    """Then it is a batch, and not a stage."""
+    parts = value.values() if isinstance(value, dict) else value
+    is_nested = isinstance(value, dict | list | tuple)
+    return any(map(_holds_a_tensor, parts)) if is_nested else isinstance(value, Tensor)
 
 
 def _parts(target: ast.expr, names: Names) -> list[Any]:

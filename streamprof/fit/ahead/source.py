@@ -8,20 +8,30 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
+from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import cache
-from types import CodeType, FrameType, MethodType
+from itertools import islice
+from types import CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from streamprof.recording.torch.sites import Source, source_of
 
 Line = tuple[str, int]
 Names = Mapping[str, Any]
+Path = tuple[Any, ...]  # the keys that lead to a number
 
 LOOPS = (ast.For, ast.While)
 NOT_RUN = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.ExceptHandler)
+SMALLEST_SIZE = 8  # a smaller number may equal a dimension by chance
+
+_DEEPEST, _WIDEST = 3, 32
+_PROGRESS_BARS = ("tqdm", "track")
 
 
 def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -29,6 +39,24 @@ def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
         if source_of(frame.f_code.co_filename) is Source.USER:
             yield frame
         frame = frame.f_back
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps this copy, and with it the tensors of an old step."""
+    if (kept := frame.f_locals) is frame.f_globals:
+        return {}
+    found = dict(kept)
+    if type(kept) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        kept.clear()
+        kept.update((name, x) for name, x in found.items() if type(x) in (bool, int, float, str))
+    return found
+
+
+def users_function(value: Any) -> Any:
+    """Without its decorators. None for anything else."""
+    inner = inspect.unwrap(value) if type(value) is FunctionType else None
+    is_users = type(inner) is FunctionType and source_of(inner.__code__.co_filename) is Source.USER
+    return inner if is_users else None
 
 
 def lines_of(node: ast.stmt | ast.expr) -> range:
@@ -45,7 +73,7 @@ def _parsed(file: str) -> ast.Module:
 
 @cache
 def body_of(code: CodeType) -> list[ast.stmt]:
-    tree = _parsed(code.co_filename)
+    tree, is_lambda = _parsed(code.co_filename), code.co_name == "<lambda>"
     if code.co_name == "<module>":
         return tree.body
     for node in ast.walk(tree):
@@ -53,6 +81,8 @@ def body_of(code: CodeType) -> list[ast.stmt]:
             first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             if first == code.co_firstlineno:
                 return node.body
+        elif isinstance(node, ast.Lambda) and is_lambda and node.lineno == code.co_firstlineno:
+            return [ast.copy_location(ast.Return(node.body), node.body)]
     return []
 
 
@@ -90,5 +120,52 @@ def value_of(node: ast.expr, names: Names) -> Any:
         return value.__func__ if isinstance(value, MethodType) else value
     if not isinstance(node, ast.Attribute) or (owner := value_of(node.value, names)) is None:
         return None
-    children = dict(owner.named_children()) if issubclass(type(owner), Module) else {}
-    return children.get(node.attr, inspect.getattr_static(owner, node.attr, None))
+    return attribute_of(owner, node.attr)
+
+
+def attribute_of(owner: Any, name: str, default: Any = None) -> Any:
+    if _is_of_hydra(owner):
+        with suppress(Exception):  # it lacks the key, or the key's value
+            return _plain(getattr(owner, name))
+    if issubclass(type(owner), Module):
+        default = dict(owner.named_children()).get(name, default)
+    elif issubclass(type(owner), dict):  # whose keys are its attributes too
+        default = dict.get(owner, name, default)
+    elif issubclass(type(owner), tuple) and name in getattr(owner, "_fields", ()):
+        return getattr(owner, name)
+    return inspect.getattr_static(owner, name, default)
+
+
+def _is_of_hydra(value: Any) -> bool:
+    return str(type(value).__module__).startswith("omegaconf.")
+
+
+def _plain(value: Any) -> Any:
+    return list(map(_plain, value)) if type(value).__name__ == "ListConfig" else value
+
+
+def called_name(node: ast.expr) -> str:
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
+
+
+def without_wrappers(source: ast.expr) -> ast.expr:
+    """Of a loop's items."""
+    while isinstance(source, ast.Call) and source.args and called_name(source) in _PROGRESS_BARS:
+        source = source.args[0]
+    return source
+
+
+def numbers_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, int]]:
+    """In a configuration, or in the shapes of a batch."""
+    if type(value) is int:
+        yield path, value
+    elif len(path) < _DEEPEST:
+        if isinstance(value, Tensor):
+            value = () if value.is_nested else value.shape
+        elif is_dataclass(value) or isinstance(value, Namespace | SimpleNamespace):
+            value = getattr(value, "__dict__", ())
+        elif _is_of_hydra(value) and isinstance(value, Mapping):
+            value = {key: attribute_of(value, str(key)) for key in value}
+        parts = enumerate(value) if isinstance(value, list | tuple) else ()
+        for key, part in islice(value.items() if isinstance(value, dict) else parts, _WIDEST):
+            yield from numbers_in(part, (*path, key))

@@ -1,0 +1,64 @@
+"""Finds the sizes that will grow with the step or the epoch, wherever they are worked out."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterator
+from types import FrameType
+from typing import Any
+
+from streamprof.fit.ahead.rehearsal import Place, Rehearsal
+from streamprof.fit.ahead.source import SMALLEST_SIZE, called_name, numbers_in
+from streamprof.fit.diagnostics import line_name
+
+_LATER = (1, 30, 1000, 10**7)  # steps or epochs; a loop's own end is respected
+
+
+def growing_sizes(
+    frames: list[FrameType], methods: list[tuple[Any, Any]], dimensions: Collection[int]
+) -> Iterator[str]:
+    """At most one. `dimensions` are those of the models' inputs."""
+
+    def rehearsed(shift: int) -> Rehearsal:
+        rehearsal = Rehearsal(shift)
+        rehearsal.go_through(frames, methods)
+        return rehearsal
+
+    now, before = rehearsed(0), rehearsed(-1)
+    sizes, capped = {}, set(_capped(now))
+    for place, value in (each for each in now.values.items() if each[0][1] not in capped):
+        # An offset into the data may equal a dimension by chance, but not for two steps.
+        steady = set(_numbers(value)) & set(_numbers(before.values.get(place)))
+        if found := {at: n for at, n in steady if n >= SMALLEST_SIZE and n in dimensions}:
+            sizes[place] = found
+    for later in map(rehearsed, _LATER if sizes else ()):
+        grown = [
+            place
+            for place, found in sizes.items()
+            if any(n > found.get(at, n) for at, n in _numbers(later.values.get(place)))
+        ]
+        if grown:
+            yield _named(min(grown, key=lambda place: len(ast.unparse(place[1]))))
+            return
+        # Such as a crop to a short length, that only the first steps have.
+        if lifted := [x for x in sizes if x in now.kept and x not in later.values]:
+            yield f"the size {_named(lifted[0])}"
+            return
+
+
+def _capped(rehearsal: Rehearsal) -> Iterator[ast.AST]:
+    """What goes into `min` may grow while its result does not."""
+    for (_, node), value in rehearsal.values.items():
+        if type(value) is int and isinstance(node, ast.Call) and called_name(node) == "min":
+            yield from (part for argument in node.args for part in ast.walk(argument))
+
+
+def _numbers(value: Any) -> Iterator[tuple[Any, int]]:
+    is_a_size = type(value) is int or (type(value) in (list, tuple) and len(value) <= 4)
+    if is_a_size:
+        yield from ((path, number) for path, number in numbers_in(value) if len(path) <= 1)
+
+
+def _named(place: Place) -> str:
+    code, node = place
+    return f"{ast.unparse(node)} at {line_name(code.co_filename, node.lineno)}"
