@@ -18,7 +18,7 @@ MAX_SITES = 2**15
 _LEAST_SIZE = 2**10
 _MOST_CALLS = 2**17  # of one step
 _NONE: Iterator[str] = iter(())
-_JOINS = ("cat", "stack")
+_JOINS = ("aten::cat", "aten::stack")
 _PICKS = ("aten::index", "aten::index_select")
 
 Site = tuple[int | None, str | None, str | None, int]
@@ -72,11 +72,11 @@ class Dataflow(Handler):
         if len(self._calls) < _MOST_CALLS:
             self._calls.append(sys.intern(call.name))
         name, given = call.name.removeprefix("aten::"), list(map(self._live.tensors.get, ids))
-        is_in_place = name.endswith("_")
+        unsure: list[tuple[int, Tensor, Handling]] = []
         for number, tensor in enumerate(given):
             if not tensor or tensor.size < _LEAST_SIZE or not (handling := self._at(tensor)):
                 continue
-            if is_in_place and (number == 0 or name.startswith("_")):  # as `_foreach_add_` is
+            if name[-1:] == "_" and (number == 0 or name[0] == "_"):  # as `_foreach_add_` is
                 handling.writers.add(name)
                 handling.is_refilled |= bool(handling.readers)
                 if name == "copy_" and given[-1] and given[-1].device is tensor.device:
@@ -87,14 +87,9 @@ class Dataflow(Handler):
                 self._saw_clone(handling)
             # Most are read whole at once, and then need no shapes.
             if handling.most_read < 1 or handling.origin:
-                call = call.with_shapes() if isinstance(call, UnreadOperator) else call
-                handling.is_reshaped |= tensor.event.shape not in (call.input_shapes or ())
-                places = [n for n, dtype in enumerate(call.input_dtypes or ()) if dtype]
-                if len(places) == len(given) or (number == 0 and places[:1] == [0]):
-                    _note_part(handling, *_part(tensor, call, places[number]))
-                else:
-                    joined = _share_joined(given, call) if name in _JOINS else 1
-                    _note_part(handling, joined, is_last=False)
+                unsure.append((number, tensor, handling))
+        if unsure:
+            _note_parts(unsure, given, call if isinstance(call, Operator) else call.with_shapes())
 
     def _saw_clone(self, origin: Handling) -> None:
         """A call is logged after its result's birth."""
@@ -104,15 +99,25 @@ class Dataflow(Handler):
             handling.origin = origin
 
     def _at(self, tensor: Tensor) -> Handling | None:
-        site = _site(tensor.event, tensor.category, tensor.size)
-        if site not in self._sites and len(self._sites) < MAX_SITES:
-            self._sites[site] = Handling()
-        return self._sites.get(site)
+        event, declaration = tensor.event, tensor.declaration
+        category = event.category or (declaration.category if declaration else None)
+        handling = self._sites.get(site := _site(event, category, tensor.size))
+        if handling is None and len(self._sites) < MAX_SITES:
+            handling = self._sites[site] = Handling()
+        return handling
 
 
-def _note_part(handling: Handling, share: float, is_last: bool) -> None:
-    handling.most_read = max(handling.most_read, min(share, 1))
-    handling.is_read_at_the_end &= is_last
+def _note_parts(
+    read: list[tuple[int, Tensor, Handling]], given: list[Tensor | None], call: Operator
+) -> None:
+    places = [n for n, dtype in enumerate(call.input_dtypes or ()) if dtype]
+    joined = _share_joined(given, call) if call.name in _JOINS else 1
+    for number, tensor, handling in read:
+        is_placed = len(places) == len(given) or (number == 0 and places[:1] == [0])
+        share, is_last = _part(tensor, call, places[number]) if is_placed else (joined, False)
+        handling.is_reshaped |= tensor.event.shape not in (call.input_shapes or ())
+        handling.most_read = max(handling.most_read, min(share, 1))
+        handling.is_read_at_the_end &= is_last
 
 
 def _part(tensor: Tensor, call: Operator, place: int) -> tuple[float, bool]:
