@@ -54,11 +54,6 @@ def test_the_tensors_of_other_threads_count(on_the_cpu, tmp_path):
     assert streamprof.replay(tmp_path / "dry.jsonl").devices["cpu"].peak.bytes == 4 * 2**20
 
 
-def test_an_lstms_workspace_is_owned_up_to(on_the_cpu):
-    (note,) = on_the_cpu("nn.LSTM(16, 64)(torch.randn(4, 8, 16))").notes
-    assert "LSTM" in note
-
-
 LBFGS = """
 import torch
 from torch import nn

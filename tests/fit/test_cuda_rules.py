@@ -254,17 +254,31 @@ def test_a_bias_gradient_stages_its_sums_as_in_a_real_snapshot(dry):
     assert outcome.peak_bytes == 8 * MIB + 4096 + 16_777_216
 
 
-def test_a_recurrent_layer_keeps_its_gates(dry):
-    outcome = dry(HELPERS, """
-        lstm, x = nn.LSTM(256, 256, 2, batch_first=True).cuda(), rand(16, 64, 256)
+@pytest.mark.parametrize(
+    ("layer", "given", "workspace", "reserve"),
+    [
+        ("nn.LSTM(300, 512, 2)", "x", 180_871_936, 288_358_656),
+        ("nn.LSTM(300, 512, 2).eval()", "x", 180_871_936, 0),
+        ("nn.GRU(300, 512, 2, dropout=0.5, bidirectional=True)", "x", 411_370_240, 684_851_456),
+        ("nn.LSTM(300, 512, 2, bidirectional=True)", "packed", 158_548_224, 150_937_856),
+    ],
+)
+def test_recurrent_layers_take_what_cudnn_asks_for(dry, layer, given, workspace, reserve):
+    """The figures are from `cudnnGetRNNTempSpaceSizes` of cuDNN 9.24."""
+    dry(HELPERS, f"""
+        layer, x = {layer}.cuda(), rand(200, 64, 300)
+        packed = nn.utils.rnn.pack_padded_sequence(x, [200] + [50] * 63)
         before = held()
-        y, (h, c) = lstm(x)
-        assert (y.shape, h.shape) == (x.shape, (2, 16, 256))
-        assert held() - before >= 2 * 4 * y.nbytes
-        y.sum().backward()
-        assert all(p.grad.shape == p.shape for p in lstm.parameters())
+        y, last = layer({given})
+        y, last = y.data if {given} is packed else y, last if type(last) is tuple else [last]
+        kept = held() - before - y.nbytes - 2 * sum(each.nbytes for each in last)
+        peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+        assert abs(kept - {reserve}) < MIB and abs((peak - held()) / {workspace} - 1) < 0.02
+        assert last[0].shape == (2 + 2 * layer.bidirectional, 64, 512)
+        if layer.training and {given} is x:
+            y.sum().backward()
+            assert all(p.grad.shape == p.shape for p in layer.parameters())
     """)  # fmt: skip
-    assert any("estimate" in note for note in outcome.notes)
 
 
 def test_the_allocator_has_the_settings_that_the_script_asks_for(dry, tmp_path):

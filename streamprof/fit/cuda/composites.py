@@ -12,7 +12,8 @@ import torch.nn.attention.flex_attention
 from torch import Tensor
 
 from streamprof.fit.cuda.attention import attention, flex_attention
-from streamprof.fit.cuda.recurrent import GATES, pack, recurrent
+from streamprof.fit.cuda.cudnn_rnn import GATES
+from streamprof.fit.cuda.recurrent import pack, recurrent
 from streamprof.fit.fake.storage import on_gpu, unknown
 from streamprof.fit.patching import around, replace
 from streamprof.recording.torch import compat

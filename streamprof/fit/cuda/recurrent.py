@@ -1,36 +1,43 @@
-"""LSTM, GRU and plain RNN layers as cuDNN runs them: one call, which keeps one reserve.
-
-cuDNN does not document the reserve's size. It is taken as the gates, the state and the output of
-every layer at every position, which is what the backward pass needs.
-"""
+"""LSTM, GRU and plain RNN layers as cuDNN runs them: one call, which keeps one reserve."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from streamprof.fit import diagnostics
+from streamprof.fit.cuda.cudnn_rnn import Layers
 from streamprof.fit.fake.storage import is_known, on_gpu, unknown
-
-GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 def recurrent(kind: str, packed: bool, input: Tensor, *args: Any) -> Any:
-    diagnostics.note("cuDNN's memory for recurrent layers is an estimate.")
-    state, weights, _, layers, _, _, both_ways, *batch_first = args[1:] if packed else args
+    if not torch.backends.cudnn.enabled:
+        return NotImplemented
+    state, weights, _, count, dropout, trains, both_ways, *batch_first = args[packed:]
     states = list(state) if kind == "lstm" else [state]
     tensors = [input, *states, *weights]
     if torch.is_autocast_enabled("cuda"):  # always to float16 (`AutocastRNN.cpp`)
         tensors = [tensor.half() for tensor in tensors]
     swaps = any(batch_first)
-    tensors[0] = (tensors[0].transpose(0, 1) if swaps else tensors[0]).contiguous()
-    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    shape = _Shape(GATES[kind], layers if trains else 0, 1 + both_ways, len(states))
-    output, *last = _Cudnn.apply(shape, *tensors)  # type: ignore[no-untyped-call]
+    tensors[0] = tensors[0].transpose(0, 1) if swaps else tensors[0]
+    layers = Layers(
+        kind,
+        count,
+        directions=1 + both_ways,
+        inputs=input.size(-1),
+        hidden=states[-1].size(-1),
+        outputs=states[0].size(-1),
+        has_dropout=trains and dropout > 0,
+        trains=trains,
+        is_packed=packed,
+        batch=states[0].size(1),
+        positions=math.prod(input.shape[:-1]),
+    )
+    output, *last = _Cudnn.apply(layers, len(states), *tensors)  # type: ignore[no-untyped-call]
     return output.transpose(0, 1) if swaps else output, *last
 
 
@@ -59,31 +66,27 @@ class _Packed(torch.autograd.Function):
         return unknown(gradient.new_empty(context.padded)), None
 
 
-class _Shape(NamedTuple):
-    gates: int
-    layers_kept: int
-    directions: int
-    states: int
-
-
 class _Cudnn(torch.autograd.Function):
+    """`rest` has the first states, and then the weights."""
+
     @staticmethod
-    def forward(context: Any, shape: _Shape, input: Tensor, *rest: Tensor) -> Any:
-        states = rest[: shape.states]
-        units = math.prod(input.shape[:-1]) * shape.directions * states[-1].size(-1)
-        output = input.new_empty(*input.shape[:-1], shape.directions * states[0].size(-1))
-        reserve = input.new_empty(units * (shape.gates + 2) * shape.layers_kept)
-        context.workspace = units * shape.gates
+    def forward(context: Any, layers: Layers, states: int, input: Tensor, *rest: Tensor) -> Any:
+        rows = input.contiguous()
+        output = rows.new_empty(*input.shape[:-1], layers.directions * layers.outputs)
+        last = [unknown(torch.empty_like(state)) for state in rest[:states]]
+        weights = sum(weight.nbytes for weight in rest[states:])
+        context.workspace = layers.workspace(input.itemsize, weights)
+        workspace = rows.new_empty(context.workspace, dtype=torch.uint8)
+        reserve = workspace.new_empty(layers.reserve(input.itemsize))
         context.save_for_backward(output, reserve, input, *rest)
-        last = [unknown(torch.empty_like(state)) for state in states]
-        input.new_empty(context.workspace)
         return unknown(output), *last
 
     @staticmethod
     def backward(context: Any, gradient: Tensor, *_: Tensor) -> Any:
-        inputs = context.saved_tensors[2:]
-        gradient = gradient.contiguous()
-        wanted = zip(inputs, context.needs_input_grad[1:], strict=True)
+        input, *rest = context.saved_tensors[2:]
+        rows, gradient = input.contiguous(), gradient.contiguous()
+        wanted = zip(rest, context.needs_input_grad[3:], strict=True)
         gradients = [unknown(torch.empty_like(each)) if needed else None for each, needed in wanted]
-        gradient.new_empty(context.workspace)
-        return None, *gradients
+        of_input = unknown(torch.empty_like(rows))  # even if nothing needs it
+        gradient.new_empty(context.workspace, dtype=torch.uint8)
+        return None, None, of_input, *gradients

@@ -20,6 +20,7 @@ from streamprof.fit.fake.storage import (
     own_up_to_routing,
     with_values,
 )
+from streamprof.predict.allocator.model import round_up
 from streamprof.recording.torch.compat import operators, suggest_memory_format
 
 META = torch.device("meta")
@@ -54,6 +55,7 @@ def result_layouts(call: Call) -> Any:
         *call.kwargs,
         call.device,
         torch.get_default_dtype(),
+        torch.is_grad_enabled(),
     )
     if key not in _remembered:
         if len(_remembered) >= MAX_REMEMBERED:
@@ -138,9 +140,21 @@ def _efficient_attention(call: Call, results: tuple[Tensor, ...]) -> tuple[Any, 
 
 
 def _lstm_of_the_cpu(call: Call, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """The meta kernel leaves out the workspace, whose size only oneDNN knows."""
-    diagnostics.note("The CPU's workspace for LSTM layers is not counted, and may be large.")
-    return results
+    """The meta kernel leaves out the workspace, which oneDNN lays out in `rnn_utils.cpp`."""
+    (steps, batch, inputs), hidden = call["input"].shape, call["hidden_size"]
+    itemsize = call["input"].itemsize
+
+    def row(width: int, itemsize: int) -> int:
+        width = round_up(width, 64 // itemsize)
+        return width * itemsize + 64 * (width % 256 == 0)
+
+    widest = max(inputs, hidden)
+    parts = [steps * batch * row(width, itemsize) for width in (4 * hidden, hidden)]
+    for size, copies in ((itemsize, 1), (4, 2)):  # the states, and their gradients
+        rows = (*[row(widest, size)] * copies, hidden * size)
+        parts += [2 * (steps + 1) * batch * each for each in rows]
+    size = sum(round_up(part, 4096) for part in parts) * torch.is_grad_enabled()
+    return *results[:3], results[3].new_empty(size)
 
 
 _CORRECTIONS: dict[str, Callable[[Call, Any], Any]] = operators(

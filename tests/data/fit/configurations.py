@@ -9,6 +9,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.optim import SGD, Adafactor, Adam, AdamW, RMSprop
 from torch.utils.checkpoint import checkpoint_sequential
 
@@ -64,6 +65,16 @@ def encoder():
     train(model, lambda net: net(torch.randn(4, 64, 96)).mean())
 
 
+def recurrent(kind, packed=False):
+    def loss(net):
+        rows = torch.randn(12, 24, 40)
+        if packed:
+            return net(pack_padded_sequence(rows, [12] * 4 + [5] * 20))[0].data.mean()
+        return net(rows)[0].mean()
+
+    train(kind(40, 64, 2, bidirectional=True, dropout=0.1), loss)
+
+
 def llama(**more):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **more))
 
@@ -107,6 +118,8 @@ CONFIGURATIONS = {
     "convolution": lambda: convolutional(torch.contiguous_format),
     "channels_last": lambda: convolutional(torch.channels_last),
     "encoder": encoder,
+    "lstm": lambda: recurrent(nn.LSTM),
+    "packed_gru": lambda: recurrent(nn.GRU, packed=True),
     "llama": lambda: train(llama(num_key_value_heads=2), language),
     "llama_eager": lambda: train(llama(attn_implementation="eager"), language),
     "llama_checkpointed": llama_checkpointed,
