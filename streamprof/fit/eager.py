@@ -43,7 +43,8 @@ def install(switch_on: Callable[[], None]) -> None:
     put(INFERENCE_MODE, InferenceMode)
     put(IS_MASK_ALIGNED, returning(False))
 
-    torch.distributions.Distribution.set_default_validate_args(False)  # guesses would fail them
+    # A guess that has been through NumPy, as in a replay buffer, passes for a true sample.
+    torch.distributions.Distribution.set_default_validate_args(False)
 
     @around(threading.Thread, "_bootstrap_inner")
     def in_the_mode(original: Original, thread: threading.Thread) -> None:

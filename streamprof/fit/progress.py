@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from streamprof.base.units import plural
 from streamprof.fit import diagnostics
 from streamprof.fit.ahead.outlook import Outlook
+from streamprof.fit.ahead.short_loops import rounds_left
 from streamprof.fit.fake import conditions
 from streamprof.fit.fake.file_cache import count_from_now
 from streamprof.fit.fake.gpu import gpu
@@ -34,6 +36,7 @@ MAX_OPERATORS = 500_000  # since the last step
 MAX_OPERATORS_BEFORE_TRAINING = 3_000_000  # many scripts evaluate first
 MAX_SKIPS = 12  # epochs that are ended early, on the way to what follows the last
 MAX_OPERATORS_AHEAD = 60_000  # after the first of them
+MAX_ROUNDS_LEFT = 20  # of a loop that cannot be ended early, and is run to its end
 MAX_BLIND_SKIPS = 2  # in the hope that a library evaluates after an epoch
 FEW_UNTRAINED = 0.1  # of the trainable bytes; many models have a head that they never use
 
@@ -73,7 +76,7 @@ class Progress:
 
     def __init__(self, limit: int | None, operators: Callable[[], int]) -> None:
         self._limit = limit
-        self.operators = operators
+        self._operators, self._replayed = operators, 0
         self.watchers: list[Watcher] = []
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.steps = 0
@@ -100,6 +103,11 @@ class Progress:
         self._max_steps = MAX_STEPS
         self._skips: list[int] = []  # the operators that had run at each
         self._has_evaluated = False  # since the first
+        self._capture: tuple[int, int, dict[Optimizer, int]] | None = None  # the counts before it
+        self._rounds_left: int | None = None  # of a short loop that is left to end by itself
+
+    def operators(self) -> int:
+        return self._operators() + self._replayed
 
     @property
     def has_limit(self) -> bool:
@@ -133,6 +141,33 @@ class Progress:
     def go_on_for(self, passes: int) -> None:
         """Counted from what a loader gives now, which a trainer may fetch a step ahead."""
         self._until_pass = self.all_passes + passes + min(self.most_passes, MANY_PASSES) - 1
+
+    def capture_begins(self) -> None:
+        """Of a CUDA graph. The run is not stopped inside it, since its pool is yet to grow."""
+        self.finish_step()
+        self._capture = self.operators(), self.all_passes, dict(self.optimizers)
+
+    def capture_ends(self) -> Callable[[], None]:
+        """Gives what counts a replay of the graph, as the work that it stands for."""
+        assert self._capture is not None
+        (operators, passes, steps), self._capture = self._capture, None
+        operators, passes = self.operators() - operators + 1, self.all_passes - passes
+        stepped = weakref.WeakSet(x for x, n in self.optimizers.items() if n > steps.get(x, 0))
+        self._max_steps = max(self._max_steps, self.steps + MAX_STEPS // 2)
+
+        def replay() -> None:
+            self._replayed += operators
+            if self._depth:  # as a part of a model
+                return
+            self._between_passes()
+            self.model_calls += 1
+            self.all_passes += passes
+            self._quiet_passes += passes
+            for optimizer in stepped:
+                self._after_optimizer(optimizer)
+            self.check_patience()
+
+        return replay
 
     def install(self) -> None:
         around(*CALL_MODULE)(self._call)
@@ -239,8 +274,11 @@ class Progress:
             )
 
     def _between_passes(self) -> None:
+        if self._capture is not None:
+            return
         if self._stepped:
             self.finish_step()
+            self._follow_a_short_loop()
             self._after_step()
         elif self._limit is None:
             self._within_step()
@@ -269,7 +307,11 @@ class Progress:
         is_calm = now not in self._left and judge(self._left, now).verdict == "stopped"
         if steady and is_calm and has_run_enough and not self._may_be_larger:
             self._move_on()
-        elif self.steps >= self._max_steps and self.all_passes >= self._until_pass:
+        elif (
+            self._rounds_left is None
+            and self.steps >= self._max_steps
+            and self.all_passes >= self._until_pass
+        ):
             if growth > SLACK * gpu.peak and not self._may_be_larger:
                 diagnostics.outcome.cut_short, diagnostics.outcome.last_growth = True, growth
             # What is live between steps goes up and down with the batch.
@@ -327,7 +369,7 @@ class Progress:
 
     def _move_on(self) -> None:
         """Training is steady. What the script does after it is reached by ending its loop."""
-        if self.all_passes < self._until_pass:
+        if self.all_passes < self._until_pass or self._rounds_left is not None:
             return
         has_more = any(loop.has_more_to_show for loop in self._loops)
         if not self._has_evaluated and len(self._skips) < MAX_BLIND_SKIPS:
@@ -336,12 +378,32 @@ class Progress:
         can_go_on = len(self._skips) < MAX_SKIPS and spent < MAX_OPERATORS_AHEAD
         wants_to = has_more or any(self._outlook.warnings()) or self._outlook.larger_evaluation()
         if not (wants_to and can_go_on and any(loop.end() for loop in self._loops)):
+            if wants_to and self._lets_a_short_loop_end():
+                return
             self._stop()
         self._own_up()
         diagnostics.outcome.is_ahead = True
         diagnostics.note("Once training was steady, its loop was ended early to run what follows.")
         self._skips.append(self.operators())
         self._until_pass, self._max_steps = self.all_passes + 2, self.steps + MAX_STEPS // 2
+
+    def _lets_a_short_loop_end(self) -> bool:
+        """Such as a warm-up, which the real work follows."""
+        rounds = None if self._loops or not self.steps else rounds_left(sys._getframe())
+        if rounds and rounds <= MAX_ROUNDS_LEFT and self.steps <= MAX_STEPS + MAX_ROUNDS_LEFT:
+            operators = rounds * self.operators() // self.steps
+            self._rounds_left = rounds if operators <= MAX_OPERATORS_AHEAD else None
+        return self._rounds_left is not None
+
+    def _follow_a_short_loop(self) -> None:
+        if self._rounds_left is None:
+            return
+        before, self._rounds_left = self._rounds_left, rounds_left(sys._getframe())
+        if self._rounds_left is None or self._rounds_left >= before:  # a new stage has begun
+            self._rounds_left = None
+            self._shapes.clear()
+            self._until_pass = self.all_passes + MIN_STEPS
+            self._max_steps = self.steps + MAX_STEPS
 
     def _own_up(self) -> None:
         if self._may_be_larger:

@@ -24,7 +24,10 @@ from streamprof.fit.cuda import (
     autocast,
     composites,
     data_parallel,
+    graphs,
     interface,
+    ipc,
+    jagged,
     placement,
     ranks,
     streams,
@@ -37,6 +40,7 @@ from streamprof.fit.launch.start import start
 from streamprof.fit.libraries import (
     bitsandbytes,
     deepspeed,
+    export,
     extensions,
     flash_attention,
     gptqmodel,
@@ -89,7 +93,7 @@ class DryRun:
         lbfgs.install()
         safetensors.install()
         self._progress.install()
-        for part in (loaders, trainer, lightning):
+        for part in (loaders, trainer, lightning, export):
             part.install(self._progress)
         for guard in (saves, loads, absent):
             guard.install()
@@ -101,6 +105,9 @@ class DryRun:
             data_parallel.install()
             self._pretend_the_machine()
             streams.install()
+            graphs.install(self._progress)
+            jagged.install()
+            ipc.install()
             ranks.install()
             allocator_settings.install()
             offload.install()

@@ -409,6 +409,22 @@ def test_a_larger_stage_configuration_or_batch_is_owned_up_to(dry, line, is_all)
     assert outcome.cut_short != is_all, outcome.notes
 
 
+def test_a_short_warm_up_is_left_to_end_and_the_real_run_is_measured(dry):
+    run = RUN.replace("run(length)", "run(length, steps)").replace("9000", "steps")
+    outcome = dry(MODEL, run, "run(32, 25); run(4096, 9000)")
+    assert outcome.peak_bytes == dry(MODEL, run, "run(4096, 9000)").peak_bytes
+    assert not outcome.cut_short, outcome.notes
+
+
+def test_an_export_after_training_leaves_a_verdict_so_far(dry):
+    outcome = dry(MODEL, """
+        train(tokens := torch.ones(1, 8, dtype=torch.long))
+        torch.jit.script(model).save("model.pt")
+        torch.onnx.export(model, tokens.cuda(), "model.onnx")
+    """)  # fmt: skip
+    assert says(outcome, "stopped at torch.onnx.export")
+
+
 CURRICULUM = """
 import math
 rows = torch.ones(4096, 512, dtype=torch.long)

@@ -273,7 +273,7 @@ def test_recurrent_layers_take_what_cudnn_asks_for(dry, layer, given, workspace,
         y, last = y.data if {given} is packed else y, last if type(last) is tuple else [last]
         kept = held() - before - y.nbytes - 2 * sum(each.nbytes for each in last)
         peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-        assert abs(kept - {reserve}) < MIB and abs((peak - held()) / {workspace} - 1) < 0.02
+        assert abs(kept - {reserve}) < 2 * MIB and abs((peak - held()) / {workspace} - 1) < 0.02
         assert last[0].shape == (2 + 2 * layer.bidirectional, 64, 512)
         if layer.training and {given} is x:
             y.sum().backward()

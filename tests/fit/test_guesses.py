@@ -166,9 +166,10 @@ def test_every_expert_gets_a_token_and_one_gets_nearly_all(dry):
     ("call", "name"),
     [
         ("x.repeat_interleave(x.long().flatten())", "aten::repeat_interleave"),
-        ("torch.sparse.mm(x.to_sparse(), x.to_sparse())", "aten::_sparse_sparse_matmul"),
+        ("torch.nested.nested_tensor([x, x[1:]])", "aten::_nested_tensor_from"),
         ("torch.ops.mine.twice(x)", "mine::twice"),
-        ("torch.cuda.CUDAGraph()", "a CUDA graph"),
+        ("torch.export.export(nn.ReLU(), (x,))", "torch.export.export"),
+        ("torch.multiprocessing.SimpleQueue().put(x)", "sending a CUDA tensor"),
     ],
 )
 def test_what_cannot_be_modelled_is_named_even_if_the_script_catches_errors(dry, call, name):
@@ -242,3 +243,13 @@ def test_the_most_that_a_count_can_be_follows_it_through_arithmetic(dry):
         count = (torch.randn(2**20, device="cuda") > 0).sum()
         assert (7 + 2 * count - 1).item() == 2**21 + 6
     """)
+
+
+def test_a_distribution_takes_a_guessed_sample_back_from_a_buffer(dry):
+    dry(UNKNOWN, """
+        import numpy
+        policy, buffer = torch.distributions.Bernoulli(logits=x), numpy.zeros(x.shape, "f")
+        buffer[:] = policy.sample().cpu().numpy()
+        policy.log_prob(torch.tensor(buffer).cuda())
+        assert torch.distributions.Beta(x, x).rsample().shape == x.shape
+    """)  # fmt: skip

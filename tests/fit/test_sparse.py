@@ -61,3 +61,30 @@ def test_a_jagged_batch_takes_no_padding(dry):
         nn.ReLU()(batch).layout
     """)
     assert outcome.peak_bytes == pytest.approx(2 * 4096 * 256 * 4, abs=1000)
+
+
+def test_attention_on_a_jagged_batch_makes_no_scores(dry):
+    outcome = dry("""
+        for dtype in (torch.bfloat16, torch.float32):
+            rows = [torch.empty(length, 8, 64, dtype=dtype) for length in (48, 48, 4000)]
+            batch = torch.nested.nested_tensor(rows, layout=torch.jagged, device="cuda")
+            heads = batch.requires_grad_().transpose(1, 2)
+            F.scaled_dot_product_attention(heads, heads, heads).values().sum().backward()
+    """)
+    size = 4096 * 8 * 64 * 4
+    assert 5 * size < outcome.peak_bytes < 9 * size  # with the result and three gradients
+
+
+def test_a_product_of_sparse_matrices_has_its_true_entries(dry):
+    """The square of a band of 3 diagonals is one of 5."""
+    outcome = dry("""
+        band = torch.ones(400, 400).triu(-1).tril(1).cuda().to_sparse()
+        for matrix in (band, band.to_sparse_csr()):
+            assert (matrix @ matrix).values().numel() == 5 * 400 - 6
+        values = band.values().clone().requires_grad_()
+        band = torch.sparse_coo_tensor(band.indices(), values, band.shape)
+        torch.sparse.sum(torch.sparse.mm(band, band)).backward()
+        assert values.grad.shape == values.shape
+    """)
+    assert outcome.cut_short
+    assert not outcome.guesses

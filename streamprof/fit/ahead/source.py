@@ -131,8 +131,8 @@ def attribute_of(owner: Any, name: str, default: Any = None) -> Any:
         default = dict(owner.named_children()).get(name, default)
     elif issubclass(type(owner), dict):  # whose keys are its attributes too
         default = dict.get(owner, name, default)
-    elif issubclass(type(owner), tuple) and name in getattr(owner, "_fields", ()):
-        return getattr(owner, name)
+    elif issubclass(type(owner), tuple) and name in getattr(owner, "__match_args__", ()):
+        return getattr(owner, name)  # a named tuple
     return inspect.getattr_static(owner, name, default)
 
 

@@ -17,7 +17,7 @@ _FOR_PRODUCTS = 8 * 2**20  # for each layer and direction
 
 class Layers(NamedTuple):
     kind: str
-    count: int
+    depth: int
     directions: int
     inputs: int
     hidden: int
@@ -33,8 +33,8 @@ class Layers(NamedTuple):
         if not self.trains:
             return 0
         projected = (self.hidden + self.outputs) * (self.outputs != self.hidden)
-        inside = self.count * (_KEPT[self.kind] * self.hidden + projected)
-        between = (self.count - 1) * self.hidden
+        inside = self.depth * (_KEPT[self.kind] * self.hidden + projected)
+        between = (self.depth - 1) * self.hidden
         rows = self.positions * self.directions
         return rows * (inside + between) * itemsize + rows * between // 8 * self.has_dropout
 
@@ -43,14 +43,15 @@ class Layers(NamedTuple):
         hidden, gates, widest = self.hidden, GATES[self.kind], max(self.inputs, self.hidden)
         if self.directions == 1:
             forward = gates * hidden * min(_STEPS_AT_ONCE * self.batch / self.positions, 1)
-            forward += hidden * (self.has_dropout and self.count > 1)
-            backward = widest + hidden * (self.count == 1)
+            forward += hidden * (self.has_dropout and self.depth > 1)
+            backward = widest + hidden * (self.depth == 1)
         else:
             forward = (2 * gates + 4) * hidden
-            backward = 4 * widest + (2 if self.count == 1 else 4) * hidden
+            backward = 4 * widest + (2 if self.depth == 1 else 4) * hidden
         # Padded inputs and outputs are packed first, and so are their gradients.
         packing = 0 if self.is_packed else self.inputs + self.directions * self.outputs
         each = max(forward + packing, (backward + 2 * packing) * self.trains)
         each += self.directions * hidden * (self.outputs != hidden)
-        fixed = weight_bytes + _FOR_PRODUCTS * self.count * self.directions
+        states = (2 * gates + 3) * self.batch * hidden * itemsize
+        fixed = weight_bytes + (_FOR_PRODUCTS + states) * self.depth * self.directions
         return int(each * self.positions) * itemsize + fixed

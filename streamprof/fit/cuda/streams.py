@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from streamprof.fit import diagnostics
 from streamprof.fit.cuda.current import index_of
 from streamprof.fit.fake.gpu import gpu
 from streamprof.fit.patching import nothing, replace, returning
@@ -111,10 +110,6 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
         return self._device
 
 
-def _refuse_graphs(*_: Any, **__: Any) -> None:
-    diagnostics.refuse("a CUDA graph", "its memory pool is not modelled; run the script without it")
-
-
 def install() -> None:
     for module in (torch.cuda, torch.cuda.streams):
         replace(module, Stream=Stream, Event=Event)
@@ -126,10 +121,5 @@ def install() -> None:
         default_stream=lambda device=None: Stream(device, stream_id=0),
         stream=lambda stream: StreamContext(stream),
         StreamContext=StreamContext,
-        is_current_stream_capturing=returning(False),
         default_generators=tuple(Generator(f"cuda:{index}") for index in range(MAX_CARDS)),
-        graph=_refuse_graphs,
-        make_graphed_callables=_refuse_graphs,
     )
-    replace(torch.cuda.CUDAGraph, __new__=_refuse_graphs)
-    replace(torch.cuda.graphs, is_current_stream_capturing=returning(False))

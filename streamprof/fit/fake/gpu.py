@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from streamprof.base.units import plural
 from streamprof.events import Event, ReservedTotal, SegmentAlloc, SegmentFree
@@ -42,27 +42,42 @@ class _LoggedAllocator(CachingAllocator):
         self._name = card_name(index)
         self._write = write
         self._next_address = _FIRST_ADDRESS + index * _CARD_SPAN
+        self._private: set[str] = set()
 
     def serve(self, size: int, stream: int) -> tuple[Block, bool]:
         """The block, and whether there was room for it."""
         segments, retries, reserved = self.segments, self.retries, self.reserved
-        pool = "graphs" if stream == GRAPH_POOL else None
+        if pool := "graphs" if stream == GRAPH_POOL else gpu.current.pool:
+            self._private.add(pool)
         block = self.allocate(size, stream, private=pool, base=self._next_address)
         had_room = block is not None
         if block is None:
             block = self.overdraw(size, stream, private=pool, base=self._next_address)
         if segments != self.segments or retries != self.retries:
-            self._new_segment(block.segment, stream)
+            self._new_segment(block.segment, stream, pool)
         if self.settings.expandable and self.reserved != reserved:
             self._write(ReservedTotal(UNSTAMPED, self._name, self.reserved))
         return block, had_room
 
-    def _new_segment(self, segment: Segment, stream: int) -> None:
+    def _new_segment(self, segment: Segment, stream: int, pool: str | None) -> None:
         if segment.base != self._next_address:
             return
         self._next_address += _EXPANDABLE_SPAN if segment.page else segment.size
         if not segment.page:
-            self._write(SegmentAlloc(UNSTAMPED, self._name, segment.base, segment.size, stream))
+            self._write(
+                SegmentAlloc(UNSTAMPED, self._name, segment.base, segment.size, stream, pool)
+            )
+
+    def empty_cache(self, private: Collection[str | None] = (None,)) -> None:
+        super().empty_cache({*private, *self._private - self._owned()})
+
+    def kept_in_pools(self) -> int:
+        """Free bytes that could be given back, but for a graph or a pool that is alive."""
+        idle = self._idle_blocks(self._owned()) if self._private else ()
+        return sum(block.size - block.stranded for block in idle)
+
+    def _owned(self) -> set[str]:
+        return {"graphs", *gpu.pool_owners.values()}
 
     def release(self, blocks: Iterable[Block], enough: int = NO_LIMIT) -> int:
         released = 0
@@ -80,6 +95,7 @@ class _Current(threading.local):
     def __init__(self) -> None:
         self.index = 0
         self.streams: dict[int, int] = defaultdict(int)  # by card
+        self.pool: str | None = None  # a private one, that requests go to
 
 
 class CardMemory:
@@ -115,7 +131,9 @@ class CardMemory:
         self.allocated += block.size
         if self.requested > self.high:
             self.high, self.peak = self.requested, max(self.peak, self.requested)
-        self.needed = max(self.needed, self.allocated + self.allocator.stranded)
+        if self.allocator.reserved > self.needed:
+            kept = self.allocator.stranded + self.allocator.kept_in_pools()
+            self.needed = max(self.needed, self.allocated + kept)
         self.recent_allocated = max(self.recent_allocated, self.allocated)
         self.recent_reserved = max(self.recent_reserved, self.allocator.reserved)
         return block
@@ -151,6 +169,7 @@ class Gpu:
         self.write: Callable[[Event], None] = nothing
         self.announce: Callable[[str], None] = nothing  # is told of each card's first use
         self.current = _Current()
+        self.pool_owners: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self.is_initialized = False  # by a call that needs no memory
         self.cards: dict[int, CardMemory] = {}
         self._leases: dict[int, Lease] = {}

@@ -248,6 +248,10 @@ def _gradient_of_the_input(call: Call) -> Layout:
     return Layout.of(meta_like(call["self"]).contiguous())
 
 
+def _like_the_first(call: Call) -> Layout:
+    return Layout.of(meta_like(call.tensors[0]).contiguous())
+
+
 def _reflectors(call: Call) -> list[Layout]:
     """Of a QR factorization, as an orthogonal layer begins with."""
     matrix = meta_like(call["self"])
@@ -284,6 +288,8 @@ _OWN_RULES: dict[str, Callable[[Call], Any]] = operators(
         "fractional_max_pool3d_backward": _gradient_of_the_input,
         "multi_margin_loss_backward": _gradient_of_the_input,
         "multilabel_margin_loss_backward": _gradient_of_the_input,
+        "_sample_dirichlet": _like_the_first,
+        "_dirichlet_grad": _like_the_first,
         "geqrf": _reflectors,
         "linalg_lstsq": _least_squares,
         "mse_loss": _reduced_loss,

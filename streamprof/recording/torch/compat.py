@@ -198,6 +198,7 @@ TRITON_PROBES = (
     "torch._inductor.runtime.triton_compat",
     "torch._inductor.runtime.hints",
 )
+JAGGED_ATTENTION = "torch.nested._internal.sdpa"  # a module, which picks the kernel
 HOOKS_SUFFIX = "_hooks"
 # A module of `DTensor`, and a function in it that a dry run calls less often.
 SHARDING_RULES = "torch.distributed.tensor._sharding_prop"

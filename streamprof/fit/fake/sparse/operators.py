@@ -16,8 +16,9 @@ from streamprof.fit import diagnostics
 from streamprof.fit.fake.calls import Call
 from streamprof.fit.fake.layouts import META
 from streamprof.fit.fake.sparse.parts import COO, CSC, CSR, Parts
-from streamprof.fit.fake.storage import HOST, unknown
-from streamprof.recording.torch.compat import FOREACH_PREFIX, operators
+from streamprof.fit.fake.sparse.product import product
+from streamprof.fit.fake.storage import HOST, is_known, unknown
+from streamprof.recording.torch.compat import FOREACH_PREFIX, operator, operators
 
 Rule = Callable[[Call], Any]
 
@@ -30,6 +31,7 @@ ACCESSORS = operators(
     }
 )
 _LINEAR = ("mul", "div", "neg")  # for which an index may come twice
+_ROW_STARTS = operator("_convert_indices_from_coo_to_csr")
 _RULES: dict[str, Rule] = {}
 
 
@@ -184,7 +186,7 @@ def _sum_over(call: Call) -> Any:
 def _product(call: Call) -> Any:
     *_, left, right = call.tensors
     if _is_sparse(left) == _is_sparse(right):
-        return NotImplemented
+        return _sparse_product(call) if call.operator.name == "mm" else NotImplemented
     shape = torch.matmul(_shape_alone(left), _shape_alone(right)).shape
     result = _dense(call, shape, right.dtype)
     if call.device != HOST:
@@ -192,6 +194,23 @@ def _product(call: Call) -> Any:
         if left.layout is COO:
             _scratch_of_product(Parts.of(left), result, call.operator.name == "mm")
     return result
+
+
+def _sparse_product(call: Call) -> Any:
+    if not all(
+        _is_sparse(x) and x.dim() == 2 and x.layout in (COO, CSR, CSC) for x in call.tensors
+    ):
+        return NotImplemented
+    left, right = (Parts.of(each).coalesced() for each in call.tensors)
+    if call.device != HOST:
+        diagnostics.so_far(
+            f"The product of two sparse matrices at {diagnostics.place()} needs a workspace of "
+            "cuSPARSE that is not counted, and that may be many times the size of its result."
+        )
+    return product(left, right)
+
+
+_rule("_sparse_sparse_matmul")(_sparse_product)
 
 
 def _scratch_of_product(matrix: Parts, result: Tensor, needs_zeros: bool) -> list[Any]:
@@ -225,8 +244,11 @@ def _convert(call: Call) -> Any:
         return NotImplemented
     if layout is COO:
         return Parts(COO, parts.shape, [_dense(call, (2, parts.entries), torch.long)], parts.values)
-    starts = _dense(call, parts.shape[layout is CSC] + 1, torch.long)
     is_sorted = (parts.layout, layout) == (COO, CSR)  # then the columns are a view
+    if is_sorted and is_known(parts.indices[0]):
+        starts = _ROW_STARTS(parts.indices[0][0], parts.shape[0])
+    else:
+        starts = _dense(call, parts.shape[layout is CSC] + 1, torch.long)
     plain = parts.indices[0][1] if is_sorted else _dense(call, parts.entries, torch.long)
     return Parts(layout, parts.shape, [starts, plain], parts.values)
 
