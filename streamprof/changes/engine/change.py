@@ -53,6 +53,7 @@ class Job(NamedTuple):
     passes: Sequence[Recorded]  # with the peak of each phase, the highest first
     could_expand: Mapping[tuple[int, ...], bool]  # by the shape of a `repeat`'s result
     retained_graphs: Mapping[str, bool]  # by line, whether a later backward pass needs that
+    is_complete: bool  # the program came to its end, and the log has all of its uses
 
     @property
     def may_have_backward(self) -> bool:

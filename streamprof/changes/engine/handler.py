@@ -76,12 +76,13 @@ class OptionsHandler(Handler):
                 continue
             room = room_on(snapshot, name)
             is_open = any(each.last is None for each in kept)
-            state = (kept, failure, room, is_open and snapshot.events, self._passes.inputs_seen)
+            seen = is_open and snapshot.events, self._passes.inputs_seen, _is_complete(snapshot)
+            state = kept, failure, room, seen
             if device not in self._known or self._known[device][0] != state:
-                self._known[device] = state, self._options(device, room, snapshot.world_size)
+                self._known[device] = state, self._options(device, room, snapshot)
             snapshot.devices[name].options = list(self._known[device][1])
 
-    def _options(self, device: DeviceState, room: int | None, ranks: int | None) -> list[Option]:
+    def _options(self, device: DeviceState, room: int | None, snapshot: Snapshot) -> list[Option]:
         passes, books = self._passes, (self._live.stacks, self._dataflow)
         failure = passes.failures.get(device)
         kept = dict.fromkeys(each.within for each in passes.records(device).values())
@@ -93,7 +94,7 @@ class OptionsHandler(Handler):
             recorded.append(Recorded(failure.within, tensors, *books, failure))
         recorded.sort(key=lambda each: -each.peak(each.lifetimes))
         job = Job(
-            ranks,
+            snapshot.world_size,
             is_accelerator(device.name),
             passes.input_shapes,
             passes.idle_checkpoints,
@@ -103,6 +104,7 @@ class OptionsHandler(Handler):
             passes=recorded,
             could_expand=self._could_expand,
             retained_graphs=self._retained_graphs,
+            is_complete=_is_complete(snapshot),
         )
         estimator = Estimator(job)
         options = estimator.singles()
@@ -112,3 +114,8 @@ class OptionsHandler(Handler):
         for option in options:
             option.at_least = failure is not None
         return options
+
+
+def _is_complete(snapshot: Snapshot) -> bool:
+    has_ended = snapshot.session is not None and snapshot.session.status == "success"
+    return has_ended and not snapshot.sampled
