@@ -25,11 +25,17 @@ _GATHERINGS = ("cat",)
 _CONVERSIONS = ("stack", "add", "mul", "_to_copy")
 _LEAST_SHARE = 0.25  # of the weights; a request may have failed before the copy was whole
 
-DELETE = Code('del $name  # after the last load_state_dict; or load it with map_location="cpu"')
+DELETE = Code(
+    "del $name  # and any other name for its tensors, after the last load_state_dict; "
+    'or load it with map_location="cpu"'
+)
 SAVE_ITSELF = Code(
     "torch.save(model.state_dict(), path)  # with PEFT, save the adapter; merge it later"
 )
 USE_ITSELF = Code("other = model  # in place of copy.deepcopy(model); or delete the original")
+EVALUATE_ITSELF = Code(
+    "other = model.eval()  # in place of copy.deepcopy(model); call model.train() afterwards"
+)
 KEEP_ON_HOST = Code(
     'kept = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}'
 )
@@ -59,7 +65,7 @@ class AvoidCopy(Change):
     is_about_the_peak = True
 
     def estimates(self, recorded: Recorded, job: Job) -> Iterator[Estimate]:
-        if estimate := _of_an_original(recorded):
+        if estimate := _of_an_original(recorded) or _of_a_stand_in(recorded):
             yield estimate
             return
         weights = recorded.of("parameter")
@@ -106,6 +112,33 @@ def _of_an_original(recorded: Recorded) -> Estimate | None:
         f"{format_size(total(idle))}.",
         line=recorded.line(copies[idle[0].last_use or 0]),
         always=True,
+    )
+
+
+def _of_a_stand_in(recorded: Recorded) -> Estimate | None:
+    """A copy of the model that is made for one evaluation, and is neither changed nor kept."""
+    weights, moment = recorded.of("parameter"), recorded.peak_moment
+    copies = [
+        tensor
+        for tensor in weights
+        if operator(tensor) == "clone" and tensor.start < moment < tensor.end < NEVER
+        if tensor.step is not None and (recorded.peak_step or 0) - tensor.step <= 1
+    ]
+    starts = {tensor.start for tensor in copies}
+    originals = {(e.name, e.size) for e in weights if e.start not in starts}
+    is_plain = all(
+        (e.name, e.size) in originals and not recorded.handling(e).writers for e in copies
+    )
+    if recorded.trains or not is_plain or total(copies) <= _LEAST_SHARE * total(weights):
+        return None
+    stacks = {tensor.event.stack for tensor in copies}
+    return Estimate(
+        lambda _, lifetimes: [tensor for tensor in lifetimes if tensor.event.stack not in stacks],
+        "evaluate the model itself, without a copy of it",
+        EVALUATE_ITSELF,
+        why=f"That line copies the whole model for an evaluation, which takes "
+        f"{format_size(total(copies))}.",
+        line=recorded.line(copies[0]),
     )
 
 
@@ -186,7 +219,10 @@ def _estimate(recorded: Recorded, job: Job, copies: PassTensors, size: str) -> E
             line=line,
         )
     is_passing = all(tensor.end < NEVER for tensor in copies) and not (older and is_aside)
-    if is_passing or (recorded.has_failed and not older):
+    # Nothing changes the model any more, so there is no state for the copy to preserve.
+    latest = max((weight.last_use or 0 for weight in recorded.of("parameter")), default=0)
+    is_last = job.is_complete and not older and latest <= copies[-1].start + 1
+    if is_passing or is_last or (recorded.has_failed and not older):
         # One that lasts through a backward pass does some work, as in meta-learning.
         if (
             any(tensor.start < recorded.turn < tensor.end < NEVER for tensor in copies)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -40,16 +40,23 @@ def _terms(recorded: Recorded) -> list[PassTensors]:
     joins = (tensor for tensor in made if operator(tensor) in ("cat", "stack"))
     sums_of = {tensor.start for tensor in made if operator(tensor) in ("sum", "mean")}
     stacked = {e.start for e in joins if e.is_used_once and e.last_use in sums_of}
-    places: dict[int | None, list[int]] = defaultdict(list)
+    # `total += loss` makes no tensor, so the last use of that loss comes with no further birth.
+    in_place = Counter(_site(e) for e in made if e.last_use == e.start and elements(e) == 1)
+    places: dict[tuple[int | None, str], list[int]] = defaultdict(list)
     for place, tensor in enumerate(made):
         is_term = operator(tensor) == "add" or tensor.last_use in stacked
+        is_term |= in_place[_site(tensor)] >= _FEWEST_TERMS - 1
         if is_term and elements(tensor) == 1 and not tensor.scope:
-            places[tensor.event.stack].append(place)
+            places[_site(tensor)].append(place)
     sums = max(places.values(), key=len, default=[])
     if len(sums) < _FEWEST_TERMS:
         return []
     terms = [made[a + 1 : b + 1] for a, b in pairwise(sums)]
     return terms if _is_separate(recorded, terms[len(terms) // 2], len(sums)) else []
+
+
+def _site(tensor: PassTensor) -> tuple[int | None, str]:
+    return tensor.event.stack, operator(tensor)
 
 
 def _is_separate(recorded: Recorded, term: PassTensors, count: int) -> bool:
@@ -58,11 +65,13 @@ def _is_separate(recorded: Recorded, term: PassTensors, count: int) -> bool:
     if not ends:
         return False
     backward = [e for e in recorded.lifetimes if e.phase == "backward" and elements(e) > count]
-    gradients = sorted(e.size for e in backward if e.role == "gradient")
+    # Where gradients are there already, the sums that will be added to them stand in.
+    weights = Counter(tensor.size for tensor in recorded.of("gradient") if elements(tensor) > count)
+    gradients = Counter(e.size for e in backward if e.role == "gradient") or weights
     # The term's first layers come after the last of its saved tensors is freed.
     moments = (max(ends) + births + MOMENT / 2 for births in range(min(len(term), 32)))
     return any(
-        sorted(e.size for e in backward if e.start < moment < e.end) == gradients
+        Counter(e.size for e in backward if e.start < moment < e.end) == gradients
         for moment in moments
     )
 

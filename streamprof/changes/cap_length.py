@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from streamprof.changes.engine.change import Change, Code, Effect, Estimate, Job
-from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded, total
+from streamprof.predict.whatif.lifetimes import (
+    MOMENT,
+    NEVER,
+    PassTensor,
+    PassTensors,
+    Recorded,
+    total,
+)
 from streamprof.predict.whatif.runs import is_gates
 
 _FEWEST_INPUTS = 8
@@ -38,6 +45,10 @@ class CapLength(Change):
             if tensor.event.preexisting:  # a sample began with it, and so does not know its line
                 alike = (each for (_, n), each in job.input_shapes.items() if n == len(shape))
                 seen, fewest = sum(alike, Counter[Shape]()), _FEWEST_SAMPLED
+            elif not tensor.is_renewed:
+                begin, end = _turn(recorded, tensor)
+                shapes = (e.event.shape or () for e in _batches(recorded, tensor))
+                seen = Counter(shapes) if begin <= moment < end else None
             if not seen or seen.total() < fewest:
                 continue
             limits = tuple(_usual_limit(seen, axis) for axis in range(len(shape)))
@@ -48,6 +59,25 @@ class CapLength(Change):
             if axes and is_far and not is_batch:
                 yield _estimate(recorded, tensor, seen, limits, axes)
                 return
+
+
+def _batches(recorded: Recorded, given: PassTensor) -> PassTensors:
+    """Those of its kind that were made beforehand."""
+    kind = given.event.dtype, len(given.event.shape or ())
+    older = (tensor for tensor in recorded.of("input") if not tensor.is_renewed)
+    return [e for e in older if (e.event.dtype, len(e.event.shape or ())) == kind]
+
+
+def _turn(recorded: Recorded, given: PassTensor) -> tuple[float, float]:
+    """When the model works on one of those, as far as its last use shows."""
+    used = given.last_use or 0
+    if not recorded.first < used <= recorded.last:
+        return NEVER, NEVER
+    if recorded.trains:
+        return recorded.first + MOMENT, NEVER
+    uses = [tensor.last_use or 0 for tensor in _batches(recorded, given)]
+    begin = used if given.is_used_once else max((use for use in uses if use < used), default=0)
+    return begin, min((use for use in uses if use > used), default=NEVER)
 
 
 def _usual_limit(seen: Counter[Shape], axis: int) -> int:
@@ -102,11 +132,13 @@ def capped(
             continue
         # In training, the next batch may be fetched before this one is used.
         later = (e.start for e in inputs if e.start > given.start and not recorded.trains)
-        end = min(later, default=given.end)
+        begin, end = given.start, min(later, default=given.end)
+        if not given.is_renewed and len(_batches(recorded, given)) >= _FEWEST_INPUTS:
+            begin, end = _turn(recorded, given)
         made = [
             tensor
             for tensor in lifetimes
-            if given.start <= tensor.start < end
+            if begin <= tensor.start < end
             and tensor.role in ("activation", "temporary", "input", "kv_cache")
             and not recorded.is_like_a_weight(tensor)
         ]
@@ -115,7 +147,10 @@ def capped(
         # Strides and pooling hide the length. Then all that is made is taken to grow with it.
         is_shown = len(longer) == 1 and 2 * total(e for e in made if own[e] < 1) > total(made)
         factors.update(own if is_shown else dict.fromkeys(made, share))
-    return [tensor.scaled(factors[tensor]) if tensor in factors else tensor for tensor in lifetimes]
+    after = [e.scaled(factors[e]) if e in factors else e for e in lifetimes]
+    # Later steps are then as long as the first, and have the optimizer's state from their start.
+    state = {e for e in after if e.role == "optimizer" and e.end == NEVER and not e.step}
+    return [e.during(min(e.start, recorded.first), e.end) if e in state else e for e in after]
 
 
 def _factor(shape: Shape, longer: dict[int, float]) -> float:

@@ -23,6 +23,7 @@ from streamprof.predict.whatif.lifetimes import (
     Recorded,
     total,
 )
+from streamprof.predict.whatif.model_calls import model_calls
 from streamprof.predict.whatif.runs import has_batch_statistics
 
 if TYPE_CHECKING:
@@ -102,6 +103,11 @@ def is_switched_on(recorded: Recorded, job: Job) -> bool:
     saved = [tensor for tensor in recorded.forward if tensor.end > recorded.turn]
     scopes = {tensor.scope for tensor in saved}
     idle = {scope for scope in scopes if any(prefix in f"/{scope}/" for prefix in prefixes)}
+    # A model's own name is not in the scopes of its parts.
+    for call in model_calls(recorded) if job.idle_checkpoints else ():
+        own = {tensor.scope for tensor in call.made}
+        if any(scope[:1].isupper() and "/" not in scope for scope in own & {*job.idle_checkpoints}):
+            idle |= own
     return 2 * total(tensor for tensor in saved if tensor.scope in idle) > total(saved)
 
 
@@ -212,12 +218,8 @@ def _checkpointed(blocks: Blocks, recorded: Recorded, lifetimes: PassTensors) ->
 def _output(inside: PassTensors, last: float) -> PassTensor | None:
     """The largest result of the last call whose results leave the block."""
     leaving = [tensor for tensor in inside if tensor.end > last + MOMENT]
-    final = leaving[-1].event if leaving else None
-    results = [
-        tensor
-        for tensor in leaving[-5:]
-        if final and (tensor.event.op, tensor.event.stack) == (final.op, final.stack)
-    ]
+    calls = [(tensor.event.op, tensor.event.stack, tensor.scope) for tensor in leaving[-5:]]
+    results = [e for e, call in zip(leaving[-5:], calls, strict=True) if call == calls[-1]]
     return max(reversed(results), key=lambda tensor: tensor.size, default=None)
 
 

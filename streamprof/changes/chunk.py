@@ -8,32 +8,36 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 from string import ascii_lowercase
-from typing import NamedTuple
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
 from streamprof.events import Frame
 from streamprof.events.frames import describe
 from streamprof.predict.whatif.bursts import Burst, bursts, leaving, rows_of, runs_at
-from streamprof.predict.whatif.lifetimes import MOMENT, PassTensor, PassTensors, Recorded, total
+from streamprof.predict.whatif.expressions import SOFTMAXES, Expression, expressions, is_in_pieces
+from streamprof.predict.whatif.lifetimes import (
+    MOMENT,
+    PassTensor,
+    PassTensors,
+    Recorded,
+    brief,
+    total,
+)
 from streamprof.predict.whatif.runs import calls, computed, elements, operator
 
 _MOST_PIECES = 64
-_FAR = 8  # times what goes in, or comes out
+_FAR = 8  # times as many
 _ABOVE_THE_REST = 3  # times what any other call needs
 _WORTH_WIDENING = 0.75  # of the peak that the pieces of a narrower part leave
-_GAP = 4  # small results that may come between the large ones of an expression
-_LEAST_SHARE = 0.05  # of the peak, for one intermediate
-_SOFTMAXES = ("_log_softmax", "_softmax")
-_REDUCTIONS = (
-    *("sum", "mean", "amin", "amax", "min", "max", "argmin", "argmax", "any", "all", "prod"),
-    *("linalg_vector_norm", "logsumexp", "topk", "gather", "index", "nll_loss_forward"),
-)
 SQUARES = Code(
     "out = a.square().sum(-1)[..., :, None] + b.square().sum(-1)[..., None, :] - 2 * a @ b.mT"
     "  # squared distances between rows; or torch.cdist(a, b).square()"
 )
 DISTANCES = Code("out = torch.cdist(a, b)  # Euclidean distances between rows")
+COSINES = Code(
+    "out = torch.nn.functional.normalize(a, dim=-1) @ torch.nn.functional.normalize(b, dim=-1).mT"
+    "  # cosine similarities between rows"
+)
 PRODUCTS_OF_ROWS = Code("out = a @ b.mT  # products of rows")
 WEIGHTED_SUM = Code('out = torch.einsum("...k,...kd->...d", weights, rows)  # or weights @ rows')
 CONTRACTION = Code(
@@ -55,13 +59,9 @@ _PRODUCTS = {
     ("sub", "pow", "sum"): SQUARES,
     ("sub", "mul", "sum"): SQUARES,
     ("sub", "linalg_vector_norm"): DISTANCES,
+    ("div", "div", "mul", "sum"): COSINES,
     ("mul", "sum"): PRODUCTS_OF_ROWS,
 }
-
-
-class _Expression(NamedTuple):
-    large: PassTensors
-    result: PassTensor
 
 
 class Chunk(Change):
@@ -93,70 +93,22 @@ def _about(tensor: PassTensor) -> str:
     return f"{list(tensor.event.shape or ())} ({format_size(tensor.size)})"
 
 
-def _expressions(recorded: Recorded) -> Iterator[_Expression]:
-    """Large tensors in a row, in one scope, of which a reduction leaves little."""
-    made = computed(recorded, recorded.lifetimes)
-    least = _LEAST_SHARE * recorded.peak(recorded.lifetimes)
-    done = -1
-    for place, first in enumerate(made):
-        if place <= done or first.size < least or recorded.is_like_a_weight(first):
-            continue
-        if operator(first) in ("cat", "stack"):  # its pieces are as large together
-            continue
-        if operator(first) in _SOFTMAXES:
-            if recorded.trains:  # the gradient of the logits would be whole all the same
-                continue
-        elif any(_FAR * elements(e) > elements(first) for e in made[:place] if e.end > first.start):
-            continue
-        large, last = [first], place
-        for ahead in range(place + 1, len(made)):
-            tensor = made[ahead]
-            is_over = all(each.end < tensor.start for each in large)
-            if is_over or tensor.scope != first.scope or ahead > last + _GAP:
-                break
-            if 2 * elements(tensor) > elements(first):
-                large, last = [*large, tensor], ahead
-        result = made[last + 1] if last + 1 < len(made) else first
-        is_reduced = operator(result) in _REDUCTIONS and _FAR * elements(result) <= elements(first)
-        is_loss = recorded.trains and any(operator(tensor) in _SOFTMAXES for tensor in large)
-        if is_reduced and result.scope == first.scope and not is_loss and _pieces(first)[2] < 1:
-            done = last
-            yield _Expression(large, result)
-
-
-def _is_in_pieces(recorded: Recorded, found: list[_Expression]) -> bool:
-    """Whether the program repeats it, with no other work in between."""
-    if len(found) < 2:
-        return False
-    first, second = (each.large[0] for each in found[:2])
-    between = (
-        tensor for tensor in recorded.lifetimes if first.start < tensor.start <= second.start
-    )
-    return all(tensor.scope == first.scope and tensor.role != "input" for tensor in between)
-
-
 def _of_expressions(recorded: Recorded) -> Iterator[Estimate]:
-    by_line: dict[int | None, list[_Expression]] = defaultdict(list)
-    for each in _expressions(recorded):
+    by_line: dict[int | None, list[Expression]] = defaultdict(list)
+    for each in expressions(recorded):
         by_line[each.large[0].event.stack].append(each)
     for stack, found in by_line.items():
-        if _is_in_pieces(recorded, found):
-            continue
         large, result = max(found, key=lambda each: each.large[0].size)
         first, shape = large[0], large[0].event.shape or ()
         why = f"{first.event.op} makes {_about(first)}, of which only {_about(result)} is kept."
-        if operator(first) in _SOFTMAXES:
+        if any(operator(tensor) in SOFTMAXES for tensor in large):
             why = f"A softmax makes a second tensor of the logits' size: {why}"
-        operators, kept = tuple(map(operator, (*large, result))), result.event.shape
-        product = _PRODUCTS.get(operators) if kept == shape[:-1] else None
-        if not product and operators == ("mul", "sum"):
-            product = _product_for(shape, kept)
-        if product and len(shape) > 2:
+        line, kept = recorded.line(first), result.event.shape
+        if len(shape) > 2 and (product := _product(large, result)):
             what = f"avoid the broadcast to {list(shape)} with a matrix product"
-            # Only the expanded square has intermediates, of the size of its result.
-            share, code = 1 / shape[-1] if product is SQUARES else 0, product
-        else:
-            what, share = f"work out the {list(shape)} in pieces, by rows", _pieces(first)[2]
+            rewrite = partial(_as_product, stack, product.startswith(SQUARES))
+            yield Estimate(rewrite, what, product, why=why, line=line)
+        elif not is_in_pieces(recorded, found):
             code = _in_pieces(first, CHECKPOINTED_PIECES if recorded.trains else PIECES)
             if operator(result) == "nll_loss_forward" and not kept:
                 code = LOSS_IN_PIECES.filled(rows=_pieces(first)[1])
@@ -164,14 +116,26 @@ def _of_expressions(recorded: Recorded) -> Iterator[Estimate]:
                 code = Code(
                     f"{code}; each returns its rows, and the reduction over rows comes last"
                 )
-            product = None
-        rewrite = partial(_shrunk, stack, share, product is not None)
-        yield Estimate(rewrite, what, code, why=why, line=recorded.line(first))
+            what = f"work out the {list(shape)} in pieces, by rows"
+            rewrite = partial(_shrunk, stack, _pieces(first)[2])
+            yield Estimate(rewrite, what, code, why=why, line=line)
 
 
-def _product_for(shape: tuple[int, ...], kept: tuple[int, ...] | None) -> Code | None:
-    """Of two equal extents side by side, it is unknown which one is summed."""
+def _product(large: PassTensors, result: PassTensor) -> Code | None:
+    """The line that gives the same result without the broadcast."""
+    shape, kept = large[0].event.shape or (), result.event.shape
+    is_mean = operator(result) == "mean"
+    operators = (*map(operator, large), "sum" if is_mean else operator(result))
     summed = [axis for axis in range(len(shape)) if shape[:axis] + shape[axis + 1 :] == kept]
+    code = _PRODUCTS.get(operators) if summed else None
+    if code and len(shape) - 1 not in summed:
+        moved = Code(f"{code}, once their axis of {shape[summed[0]]} is moved last")
+        code = _contraction(shape, summed) if code is PRODUCTS_OF_ROWS else moved
+    return Code(f"{code}; divide by {shape[summed[-1]]} for the mean") if code and is_mean else code
+
+
+def _contraction(shape: tuple[int, ...], summed: list[int]) -> Code | None:
+    """Of two equal extents side by side, it is unknown which one is summed."""
     if len(shape) - 2 in summed:
         return WEIGHTED_SUM
     if len(summed) != 1:
@@ -180,43 +144,83 @@ def _product_for(shape: tuple[int, ...], kept: tuple[int, ...] | None) -> Code |
     return CONTRACTION.filled(axes=axes, kept=axes[: summed[0]] + axes[summed[0] + 1 :])
 
 
+def _at_line(
+    stack: int | None, recorded: Recorded, lifetimes: PassTensors
+) -> tuple[list[Expression], PassTensors]:
+    """With their gradients, which are blamed on the same lines and have as many elements."""
+    found = [each for each in expressions(recorded) if each.large[0].event.stack == stack]
+    kinds = {(e.event.stack, elements(e)) for each in found for e in each.large}
+    kinds |= {(each.result.event.stack, elements(each.large[0])) for each in found}
+    backward = (tensor for tensor in lifetimes if tensor.role == "temporary")
+    return found, [e for e in backward if (e.event.stack, elements(e)) in kinds]
+
+
 def _shrunk(
-    stack: int | None, share: float, is_product: bool, recorded: Recorded, lifetimes: PassTensors
+    stack: int | None, share: float, recorded: Recorded, lifetimes: PassTensors
 ) -> PassTensors:
-    """The backward pass is blamed on the same lines, and makes as many elements."""
-    found = [each for each in _expressions(recorded) if each.large[0].event.stack == stack]
-    kinds = {(e.event.stack, elements(e)) for each in found for e in (*each.large, each.result)}
-    kinds -= {(each.result.event.stack, elements(each.result)) for each in found}
-    kinds |= {(e.result.event.stack, elements(e.large[0])) for e in found}
-    starts = {tensor.start for each in found for tensor in each.large}
-    result = [] if is_product else _sums_of_gradients(found, kinds, lifetimes)
-    for tensor in lifetimes:
-        is_gradient = tensor.role == "temporary" and (tensor.event.stack, elements(tensor)) in kinds
-        if tensor.start not in starts and not is_gradient:
-            result.append(tensor)
-        elif is_product and not is_gradient:  # which saves only what goes into it
-            result.append(tensor.scaled(share).during(tensor.start, min(tensor.end, recorded.turn)))
-        else:
-            result.append(tensor.scaled(share))
-    return result
+    found, gradients = _at_line(stack, recorded, lifetimes)
+    starts = {e.start for e in (*gradients, *(e for each in found for e in each.large))}
+    after = [tensor.scaled(share) if tensor.start in starts else tensor for tensor in lifetimes]
+    if not gradients:
+        return after
+    # What all pieces share has a gradient from each: the sum so far, and the next addend.
+    given = (e for e in lifetimes if e.role == "temporary" and e.event.stack == stack)
+    size = 2 * max((tensor.size for tensor in given if tensor.start not in starts), default=0)
+    return [*after, PassTensor(size, gradients[0].start, gradients[-1].start + MOMENT)]
 
 
-def _sums_of_gradients(
-    found: list[_Expression], kinds: set[tuple[int | None, int]], lifetimes: PassTensors
+def _as_product(
+    stack: int | None, is_square: bool, recorded: Recorded, lifetimes: PassTensors
 ) -> PassTensors:
-    """What all pieces share has a gradient from each: the sum so far, and the next addend."""
-    stacks = {each.large[0].event.stack for each in found}
-    backward = [tensor for tensor in lifetimes if tensor.role == "temporary"]
-    large = [tensor.start for tensor in backward if (tensor.event.stack, elements(tensor)) in kinds]
-    given = [e for e in backward if e.event.stack in stacks and e.start not in large]
-    size = 2 * max((tensor.size for tensor in given), default=0)
-    return [PassTensor(size, large[0], large[-1] + MOMENT)] if large else []
+    """A product saves only what goes into it. The expanded square has three terms."""
+    found, gradients = _at_line(stack, recorded, lifetimes)
+    large = {tensor.start for each in found for tensor in each.large}
+    kinds = {(*(each.result.event.shape or ()), 1) for each in found}  # the norms of a cosine
+    gone = large | {tensor.start for tensor in gradients}
+    gone |= {e.start for e in lifetimes if e.event.stack == stack and e.event.shape in kinds} - {
+        each.result.start for each in found
+    }
+    factors = [e for e in lifetimes if e.last_use in large and e.start not in gone]
+    saved = {tensor.start for tensor in factors} if gradients else set()
+    after = [
+        e.during(e.start, max(e.end, gradients[-1].end)) if e.start in saved else e
+        for e in lifetimes
+        if e.start not in gone
+    ]
+    if is_square:
+        after += (brief(2 * each.result.size, each.result.start) for each in found)
+    factor = max((tensor.size for tensor in factors), default=0)
+    # The doubled factor of a square is saved too, or both normalized ones of a cosine.
+    is_cosine = any(operator(tensor) == "div" for each in found for tensor in each.large)
+    copies = is_square + 2 * is_cosine
+    if copies and gradients:
+        span = found[0].result.start, gradients[0].start + MOMENT
+        after.append(PassTensor(copies * factor, *span))
+        after += (
+            brief(found[0].result.size, gradients[0].start),
+            brief(3 * factor, gradients[-1].start),
+        )
+    return after
 
 
 def _runs(recorded: Recorded, made: PassTensors, path: tuple[Frame, ...]) -> list[PassTensors]:
-    """What each call along that path made."""
+    """What each call along that path made, without what its line then does with the result."""
     groups = groupby(made, lambda tensor: calls(recorded, tensor)[: len(path)] == path)
-    return [list(run) for is_inside, run in groups if is_inside]
+    runs = [list(run) for is_inside, run in groups if is_inside]
+    for run in runs:
+        inside = [n for n, e in enumerate(run) if e.scope or len(recorded.frames(e)) > len(path)]
+        del run[max(inside, default=len(run)) + 1 :]
+    return runs
+
+
+def _rows(recorded: Recorded, run: PassTensors, largest: PassTensor) -> int:
+    """Those of the model's input, or else of all its results, as where frames become a batch."""
+    batches = {shape[0] for e in recorded.of("input") if (shape := e.event.shape)} - {1}
+    firsts = [shape[0] for tensor in (largest, *run) if (shape := tensor.event.shape)]
+    shape = largest.event.shape or (1,)
+    is_images = len(set(firsts)) == 1 and len(shape) > 2
+    rows = next((first for first in firsts if first in batches), firsts[0] if is_images else 1)
+    return rows if shape[0] % rows == 0 or rows in shape[:2] else 1
 
 
 def _of_a_call(recorded: Recorded) -> Iterator[Estimate]:
@@ -228,18 +232,16 @@ def _of_a_call(recorded: Recorded) -> Iterator[Estimate]:
     whole = calls(recorded, top)
     for depth in range(1, len(whole) + 1):
         runs = _runs(recorded, made, whole[:depth])
-        run = next(run for run in runs if top in run)
+        if not (run := next((run for run in runs if top in run), None)):
+            return
         inside = {tensor for each in runs for tensor in each}
         others = [tensor for tensor in made if tensor not in inside]
         need = recorded.peak(run)
-        leaving = total(tensor for tensor in run if tensor.end > run[-1].start + MOMENT)
         if not any(e.scope for e in others) or _ABOVE_THE_REST * recorded.peak(others) > need:
             continue
         largest = max(run, key=lambda tensor: tensor.size)
-        batches = {shape[0] for e in recorded.of("input") if (shape := e.event.shape)}
-        shapes = (tensor.event.shape for tensor in (largest, *run))
-        rows = next((shape[0] for shape in shapes if shape and shape[0] in batches), 1)
-        if 4 * leaving > need or rows < 2 or elements(largest) % rows:
+        rows = _rows(recorded, run, largest)
+        if 4 * total(leaving(run)) > need or rows < 2:
             return
         each = -(-rows // _MOST_PIECES)
         yield Estimate(
@@ -260,10 +262,13 @@ def _call_in_pieces(
     replaced: dict[PassTensor, PassTensors] = {}
     for run in [] if recorded.trains else _runs(recorded, computed(recorded, lifetimes), path):
         joined = run[-1].start + 1.25 * MOMENT
+        results = leaving(run)
         for tensor in run:
-            if tensor.end > run[-1].start + MOMENT:  # its pieces gather, and are then joined
-                pieces = tensor.during(run[0].start, joined + MOMENT / 4)
-                replaced[tensor] = [pieces, tensor.during(joined, tensor.end)]
+            if tensor in results:  # its pieces gather, and are then joined
+                done = joined + MOMENT / 4
+                pieces = tensor.scaled(1 - share).during(run[0].start, done)
+                last = tensor.scaled(share).during(tensor.start, done)
+                replaced[tensor] = [pieces, last, tensor.during(joined, max(tensor.end, done))]
             elif not recorded.is_like_a_weight(tensor):
                 replaced[tensor] = [tensor.scaled(share)]
     return [each for tensor in lifetimes for each in replaced.get(tensor, (tensor,))]

@@ -8,13 +8,13 @@ from functools import partial
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
 from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded, brief
-from streamprof.predict.whatif.runs import elements, operator
+from streamprof.predict.whatif.runs import elements, operator, readers
 
 _SCALINGS = ("mul", "div", "_to_copy")
 
 PRODUCT = Code("out = d[:, None] * x  # for diag(d) @ x; x @ diag(d) is x * d")
 SUM = Code("out = matrix.diagonal_scatter(matrix.diagonal() + d)")
-_LINES = {"mm": PRODUCT, "add": SUM}
+_LINES = {"mm": PRODUCT, "bmm": PRODUCT, "add": SUM}
 
 
 class Diagonal(Change):
@@ -50,7 +50,8 @@ def _diagonals(recorded: Recorded) -> Iterator[tuple[PassTensors, PassTensor]]:
                 chain.append(reader)
                 continue
             is_plain = not any(recorded.handling(each).writers for each in chain)
-            is_plain &= recorded.handling(tensor).readers <= {*_SCALINGS, *_LINES}
+            is_plain &= readers(recorded, tensor) <= {*_SCALINGS, *_LINES}
+            is_plain &= operator(reader) != "bmm" or len(reader.event.shape or ()) == 2
             if operator(reader) in _LINES and is_plain and all(each.is_freed for each in chain):
                 yield chain, reader
             break

@@ -10,6 +10,7 @@ from itertools import groupby
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
+from streamprof.events.frames import is_user_frame
 from streamprof.predict.whatif.lifetimes import (
     MOMENT,
     NEVER,
@@ -69,13 +70,15 @@ def _done(tensor: PassTensor) -> float:
 def _outliving(recorded: Recorded) -> Iterator[PassTensor]:
     """With gradients, autograd may be what holds one, unless it is a copy that nothing used."""
     copies = (e for e in recorded.forward if e.scope and e.phase == "forward" and is_unread_copy(e))
-    yield from (tensor for tensor in copies if tensor.end > recorded.backward_end)
+    own = (e for e in copies if any(map(is_user_frame, recorded.frames(e)[:1])))  # a hook's
+    yield from (tensor for tensor in own if tensor.end > recorded.backward_end)
     for made in _single_calls(recorded):
         last, scope = made[-1].start, made[-1].scope
         # There, the output that holds them may go at once. Elsewhere, local variables go so too.
         returned = last + MOMENT * (not recorded.is_transformers_model)
         for tensor in made[:-_RESULTS]:
             is_inner = tensor.role == "activation" and tensor.scope != scope
+            is_inner &= tensor.event.category != "kv_cache"  # which has a fix of its own
             is_kept = _done(tensor) <= last and tensor.end > returned
             if tensor.phase == "evaluation" and is_inner and is_kept:
                 yield tensor

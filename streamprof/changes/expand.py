@@ -7,9 +7,8 @@ from functools import partial
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
-from streamprof.predict.whatif.dataflow import Handling
 from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
-from streamprof.predict.whatif.runs import operator
+from streamprof.predict.whatif.runs import operator, readers
 
 # They need their input in one piece, and so would make the copy themselves.
 _COPYING = frozenset(("mm", "addmm", "convolution", "clone", "_to_copy", "native_layer_norm"))
@@ -30,7 +29,7 @@ class Expand(Change):
             if operator(tensor) == "repeat"
             and tensor.start <= moment < tensor.end
             and job.could_expand.get(tensor.event.shape or ())
-            and _is_only_read(recorded.handling(tensor))
+            and _is_only_read(recorded, tensor)
         ]
         if copy := max(copies, key=lambda tensor: tensor.size, default=None):
             shape = list(copy.event.shape or ())
@@ -43,8 +42,11 @@ class Expand(Change):
             )
 
 
-def _is_only_read(handling: Handling) -> bool:
-    return bool(handling.readers) and not handling.writers and _COPYING.isdisjoint(handling.readers)
+def _is_only_read(recorded: Recorded, copy: PassTensor) -> bool:
+    """To be read in another shape, a view would have to be copied after all."""
+    names, handling = readers(recorded, copy), recorded.handling(copy)
+    is_changed = handling.writers or (handling.is_reshaped and handling.most_read == 1)
+    return bool(names) and not is_changed and _COPYING.isdisjoint(names)
 
 
 def _site(tensor: PassTensor) -> tuple[int | None, str | None]:

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any
 from streamprof.base.units import format_size, plural
 from streamprof.changes.engine.change import Change, Code, Estimate, Job, Script
 from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
-from streamprof.predict.whatif.runs import computed, elements, operator
+from streamprof.predict.whatif.runs import computed, elements, is_filled, operator
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-_PRODUCTS = ("bmm", "baddbmm")
+_PRODUCTS = ("bmm", "baddbmm", "mm")
 _DROPOUTS = ("empty_like", "native_dropout")
 _NEAR = 12  # births between the softmax and the products on its two sides
 BY_HAND = Code(
-    "out = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)"
-    "  # mask: None, a bias, or True where it may look; pass your dropout_p and scale"
+    "out = torch.nn.functional.scaled_dot_product_attention(q$new, k$new, v$new, $masking)$first"
 )
 IN_MODULE = Code("out, _ = attention(q, k, v, need_weights=False)  # with its other arguments")
 
@@ -49,7 +48,7 @@ class FusedAttention(Change):
         operators = {
             operator(tensor) for tensor in recorded.forward if tensor.scope == largest.scope
         }
-        code = BY_HAND
+        code = _by_hand(recorded, largest)
         if any(
             "transformers/models/" in f.file.replace("\\", "/") for f in recorded.frames(largest)
         ):
@@ -72,6 +71,24 @@ class FusedAttention(Change):
             each.set_attn_implementation("sdpa")
 
 
+def _by_hand(recorded: Recorded, softmax: PassTensor) -> Code:
+    """With other than four axes, PyTorch writes the scores out all the same."""
+    lacking = max(4 - len(softmax.event.shape or ()), 0)
+    new, first = (f"[{', '.join([index] * lacking)}]" * bool(lacking) for index in ("None", "0"))
+    if _has_a_triangle(recorded, softmax):
+        masking, note = "is_causal=True", "if the triangle is the only mask, and then make none"
+    else:
+        masking, note = "attn_mask=mask", "mask: None, a bias, or True where it may look"
+    code = BY_HAND.filled(new=new, first=first, masking=masking)
+    return code.noting(f"{note}; pass your dropout_p and scale; each input needs four axes")
+
+
+def _has_a_triangle(recorded: Recorded, softmax: PassTensor) -> bool:
+    rows, columns = (softmax.event.shape or ())[-2:]
+    triangles = (e for e in recorded.lifetimes if operator(e) in ("tril", "triu"))
+    return rows == columns and any((e.event.shape or (0,))[-1] >= rows for e in triangles)
+
+
 def _eager_models(model: Module) -> Iterator[Any]:
     for module in model.modules():
         kind = getattr(getattr(module, "config", None), "_attn_implementation", None)
@@ -86,7 +103,9 @@ def _softmaxes(recorded: Recorded) -> PassTensors:
     found = []
     for place, tensor in enumerate(made):
         shape = tensor.event.shape or ()
-        if operator(tensor) != "_softmax" or len(shape) < 3:
+        # A matrix alone may be a router's or a classifier's, whose columns are a weight's.
+        is_pairs = len(shape) > 2 or (len(shape) == 2 and shape[0] == shape[1])
+        if operator(tensor) != "_softmax" or not (is_pairs and elements(tensor)):
             continue
         before, after = made[max(place - _NEAR, 0) : place], made[place + 1 : place + _NEAR]
         has_scores = any(operator(e) in _PRODUCTS and _kind(e) == _kind(tensor) for e in before)
@@ -105,22 +124,67 @@ def attention_scores(recorded: Recorded, lifetimes: PassTensors) -> set[PassTens
     softmaxes = _softmaxes(recorded)
     kinds = {(tensor.scope, _kind(tensor)) for tensor in softmaxes}
     squares = {square for _, (square, _) in kinds}
-    # Without a mask for padding, transformers leaves the causal one to the kernel.
-    given = {tensor.event.stack for tensor in recorded.of("input")}
-    is_causal = recorded.is_transformers_model and len(given) < 2
+    scopes = {tensor.scope for tensor in softmaxes}
+    is_causal = any(_is_causal(recorded, tensor) for tensor in softmaxes[:1])
 
     def is_score(tensor: PassTensor) -> bool:
         shape = tensor.event.shape or ()
-        if tensor.role not in ("activation", "temporary") or shape[-2:] not in squares:
+        if tensor.role not in ("activation", "temporary", "") or shape[-2:] not in squares:
             return False
-        is_mask = is_causal and len(shape) == 4 and shape[1] == 1
         scope = tensor.scope.removeprefix("backward").removeprefix("/")
+        is_mask = is_causal and (scope in scopes or (len(shape) == 4 and shape[1] == 1))
         return (scope, _kind(tensor)) in kinds or is_mask or operator(tensor) == "mean"
 
     return set(filter(is_score, lifetimes))
 
 
+def _is_causal(recorded: Recorded, softmax: PassTensor) -> bool:
+    """Then the kernel needs no mask. Without one for padding, transformers sees to that."""
+    if not recorded.is_transformers_model:
+        return _has_a_triangle(recorded, softmax)
+    given = [e for e in recorded.of("input") if len(e.event.shape or ()) > 1]
+    varied = (e for e in given if not is_filled(e) or recorded.handling(e).writers)
+    return len({(tensor.event.stack, tensor.event.op) for tensor in varied}) < 2
+
+
 def _fused(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
-    """The kernel saves the queries, keys, values and result, much as the products did."""
-    scores = attention_scores(recorded, lifetimes)
-    return [tensor for tensor in lifetimes if tensor not in scores]
+    """The kernel saves the queries, keys and values as the products did, and also its result."""
+    scores, softmaxes = attention_scores(recorded, recorded.lifetimes), _softmaxes(recorded)
+    made = computed(recorded, recorded.lifetimes)
+    ends = {_result(made, e).start: e.end for e in softmaxes if e.phase != "evaluation"}
+    masks = _masks(recorded, [tensor for tensor in made if tensor not in scores], softmaxes)
+    gone = {tensor.start for tensor in scores}
+    kept = [
+        e.during(e.start, max(e.end, ends[e.start])) if e.start in ends else e
+        for e in lifetimes
+        if e.start not in gone
+    ]
+    return [masks[e.start] if e.start in masks and e.role else e for e in kept] + [
+        each for start, each in masks.items() if start in gone
+    ]
+
+
+def _result(made: PassTensors, softmax: PassTensor) -> PassTensor:
+    """The kernel lays it out as the copy does that joins the heads."""
+    place = made.index(softmax)
+    after = made[place + 1 : place + _NEAR + 1]
+    result = next(e for e in after if operator(e) in _PRODUCTS)
+    copies = (e for e in after if operator(e) == "clone" and e.start == result.last_use)
+    return next(copies, result)
+
+
+def _masks(
+    recorded: Recorded, made: PassTensors, softmaxes: PassTensors
+) -> dict[float, PassTensor]:
+    """By birth. Each call turns a boolean mask into a bias of its own, and saves that."""
+    found: dict[float, PassTensor] = {}
+    squares = {_kind(tensor)[0] for tensor in softmaxes}
+    is_given = recorded.is_transformers_model  # as a bias now, and as booleans to the kernel
+    masks = [e for e in made if _kind(e)[0] in squares and (is_given or e.event.dtype == "bool")]
+    for softmax in softmaxes:
+        live = (e for e in masks if e.size and e.start < softmax.start < e.end + _NEAR)
+        if mask := max(live, key=lambda tensor: tensor.size, default=None):
+            size = elements(mask) * softmax.size // elements(softmax)
+            found[softmax.start] = PassTensor(size, softmax.start, softmax.end)
+            found[mask.start] = mask.scaled(elements(mask) / mask.size)
+    return found

@@ -26,7 +26,8 @@ class LastLogits(Change):
     def estimates(self, recorded: Recorded, job: Job) -> Iterator[Estimate]:
         moment = recorded.peak_moment
         for chain, _ in _unread(recorded):
-            if any(tensor.start <= moment < tensor.end for tensor in chain):
+            whole = (*chain, *_gradients(recorded, chain[0]))
+            if any(tensor.start <= moment < tensor.end for tensor in whole):
                 size = format_size(recorded.peak(chain))
                 yield Estimate(
                     partial(_of_one_position, chain[0].event.stack),
@@ -58,7 +59,18 @@ def _unread(recorded: Recorded) -> Iterator[tuple[PassTensors, int]]:
             yield chain, positions
 
 
+def _gradients(recorded: Recorded, logits: PassTensor) -> PassTensors:
+    """The slice's gradient is filled up with zeros to the whole."""
+    words = (logits.event.shape or ())[-1:]
+    alike = (e for e in recorded.of("temporary") if elements(e) == elements(logits))
+    return [tensor for tensor in alike if (tensor.event.shape or ())[-1:] == words]
+
+
 def _of_one_position(stack: int | None, recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     found = (each for each in _unread(recorded) if each[0][0].event.stack == stack)
-    shares = {tensor.start: 1 / positions for chain, positions in found for tensor in chain}
+    shares = {
+        tensor.start: 1 / positions
+        for chain, positions in found
+        for tensor in (*chain, *_gradients(recorded, chain[0]))
+    }
     return [e.scaled(shares[e.start]) if e.start in shares else e for e in lifetimes]

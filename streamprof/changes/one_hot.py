@@ -49,9 +49,22 @@ def _dense(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     ]
     fill = next((tensor for tensor in alike if operator(tensor) in _FILLS), None)
     if fill is None:
-        return []
-    dense = [tensor for tensor in alike if tensor.start >= fill.start]
+        dense = _made_beforehand(recorded, scores)
+        dense += (e for e in alike if dense and e.start > scores.start)
+    else:
+        dense = [tensor for tensor in alike if tensor.start >= fill.start]
     return dense if any(operator(e) == "mul" and e.start > scores.start for e in dense) else []
+
+
+def _made_beforehand(recorded: Recorded, scores: PassTensor) -> PassTensors:
+    """Targets from before the model's call. Their line shows again for the next step."""
+    alike = [e for e in recorded.lifetimes if elements(e) == elements(scores) and not e.scope]
+    alike = [tensor for tensor in alike if tensor.role in ("", "activation")]
+    stacks = {e.event.stack for e in alike if e.start <= recorded.first < scores.start < e.end}
+    own = [tensor for tensor in alike if tensor.event.stack in stacks]
+    fills = (e for e in own if operator(e) in _FILLS)
+    is_marked = any({"scatter_", "index_put_"} & recorded.handling(e).writers for e in fills)
+    return own if is_marked else []
 
 
 def _with_indices(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:

@@ -35,11 +35,11 @@ class ReleaseGraph(Change):
 
 def _retained(recorded: Recorded) -> PassTensors:
     """They go together, with their graph, and were last read after the last of them was made."""
-    graphs: dict[float, PassTensors] = defaultdict(list)
+    graphs: dict[tuple[float, bool], PassTensors] = defaultdict(list)
     for tensor in recorded.lifetimes:
         is_inside = tensor.role == "activation" and tensor.scope
         if is_inside and tensor.last_use and tensor.end > tensor.last_use + 1:
-            graphs[tensor.end].append(tensor)
+            graphs[tensor.end, tensor.start > recorded.first].append(tensor)
     found: PassTensors = []
     for graph in graphs.values():
         whole = max(tensor.start for tensor in graph)

@@ -12,6 +12,7 @@ from streamprof.changes.in_place import ELEMENTWISE
 from streamprof.predict.whatif.lifetimes import (
     MOMENT,
     NEVER,
+    PassTensor,
     PassTensors,
     Recorded,
     freed_by,
@@ -21,7 +22,7 @@ from streamprof.predict.whatif.runs import elements, operator
 
 _FEWEST = 4
 _LEAST_SHARE = 0.2  # of the peak
-_RENEWALS = (*ELEMENTWISE, "_to_copy", "cat")
+_RENEWALS = (*ELEMENTWISE, "_to_copy", "cat", "index_select", "index")
 
 
 class ReplaceInTurn(Change):
@@ -55,18 +56,25 @@ class ReplaceInTurn(Change):
 def _outdated(recorded: Recorded) -> Iterator[tuple[str, PassTensors]]:
     """Those that one line reads last and that go together. In training, autograd may hold them."""
     at = {e.start: e for e in recorded.lifetimes if e.start > recorded.first}
-    groups: dict[tuple[str, float], PassTensors] = defaultdict(list)
+    groups: dict[tuple[int | None, str, float], PassTensors] = defaultdict(list)
     for old in recorded.lifetimes:
         new = at.get(old.last_use or 0)
         if new is None or new is old or old.end == NEVER or operator(new) not in _RENEWALS:
             continue
-        if recorded.is_without_autograd(new) and 0 < elements(old) <= elements(new) < 2 * elements(
-            old
-        ):
-            groups[recorded.line(new), old.end].append(old)
-    for (line, _), olds in groups.items():
+        is_alike = 0 < elements(old) <= elements(new) < 2 * elements(old)
+        if is_alike and recorded.is_without_autograd(new) and _outlasts(at, new, old):
+            groups[new.event.stack, operator(new), old.end].append(old)
+    for olds in groups.values():
+        line = recorded.line(at[olds[0].last_use or 0])
         if line and len({tensor.last_use for tensor in olds}) >= _FEWEST:
             yield line, olds
+
+
+def _outlasts(at: dict[float, PassTensor], new: PassTensor, old: PassTensor) -> bool:
+    """It, or what is made of it at once. The terms of a long formula replace nothing."""
+    while new.end < old.end and new.last_use == new.start + 1 and new.last_use in at:
+        new = at[new.last_use]
+    return new.end >= old.end and 0 < elements(old) <= elements(new)
 
 
 def _dropped(line: str, recorded: Recorded, lifetimes: PassTensors) -> PassTensors:

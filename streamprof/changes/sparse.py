@@ -9,8 +9,8 @@ from functools import partial
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
 from streamprof.predict.whatif.graphs import Gather, gathers, is_edge_list
-from streamprof.predict.whatif.lifetimes import NEVER, PassTensor, PassTensors, Recorded, brief
-from streamprof.predict.whatif.runs import elements, is_filled, operator
+from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded, brief
+from streamprof.predict.whatif.runs import elements, is_filled, operator, readers
 
 _BYTES_PER_EDGE = 20  # two int64 indices and a float32 weight
 _SPARSE = 20  # elements of the matrix for each edge, at least
@@ -67,8 +67,8 @@ def _of_a_matrix(recorded: Recorded) -> Iterator[Estimate]:
 def _stays_sparse(recorded: Recorded, matrix: PassTensor) -> bool:
     """As a mask of attention, it would go into a softmax, which fills its zeros."""
     alike = (e for e in recorded.lifetimes if elements(e) == elements(matrix))
-    readers = {name for tensor in alike for name in recorded.handling(tensor).readers}
-    return not readers.isdisjoint(_PRODUCTS) and readers <= {*_PRODUCTS, *_KEEPING_ZEROS}
+    names = {name for tensor in alike for name in readers(recorded, tensor)}
+    return not names.isdisjoint(_PRODUCTS) and names <= {*_PRODUCTS, *_KEEPING_ZEROS}
 
 
 def _side(matrix: PassTensor) -> int:
@@ -102,6 +102,12 @@ def _as_products(found: list[Gather], recorded: Recorded, lifetimes: PassTensors
     shapes = {each.rows.event.shape for each in found}
     edges = max(shape[0] for shape in shapes if shape)
     kept = [tensor for tensor in lifetimes if tensor.event.shape not in shapes]
-    matrix = PassTensor(_BYTES_PER_EDGE * edges, recorded.first, NEVER)
-    products = (e for e in lifetimes if e.phase == "backward" and e.event.shape in shapes)
-    return [*kept, matrix, *(brief(matrix.size, tensor.start) for tensor in products)]
+    size = _BYTES_PER_EDGE * edges
+    again = [e for e in lifetimes if e.phase == "backward" and e.event.shape in shapes]
+    # Each product makes its own matrix, which waits for that product's backward pass.
+    ends = {(e.event.stack, e.scope.partition("/")[2]): e.end for e in again}
+    matrices = (
+        PassTensor(size, e.start, ends.get((e.event.stack, e.scope), e.end))
+        for e in (each.rows for each in gathers(recorded) if each.rows.event.shape in shapes)
+    )
+    return [*kept, *matrices, *(brief(size, tensor.start) for tensor in again)]

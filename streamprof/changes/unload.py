@@ -75,8 +75,9 @@ def _of_finished(recorded: Recorded, job: Job) -> Iterator[Estimate]:
     end = max(map(_done, (*finished, *state))) + MOMENT
     is_loaded_again = 2 * total(replaced) > total(finished)
     size = format_size(total((*finished, *state)))
+    spans = {e.start: (e.start, end) for e in (*finished, *state)}
     yield Estimate(
-        partial(_only_during, {e.start: (e.start, end) for e in (*finished, *state)}),
+        partial(_without_old_models, spans),
         "delete the old model before the new one is loaded" if is_loaded_again else "",
         DELETE,
         why=f"The model that is made there still takes {size}, though "
@@ -84,6 +85,18 @@ def _of_finished(recorded: Recorded, job: Job) -> Iterator[Estimate]:
         line=_made_at(recorded, max(finished, key=lambda weight: weight.size)),
         always=is_loaded_again and is_whole,
     )
+
+
+def _without_old_models(spans: Spans, recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
+    """A loop loads a model again and again, so all those from the same lines go likewise."""
+    weights = recorded.of("parameter")
+    stacks = {weight.event.stack for weight in weights if weight.start in spans}
+    again = (e for e in weights if e.event.stack in stacks and e.name and e.is_freed)
+    newest = {(weight.name, weight.size): weight.start for weight in weights}
+    old = {
+        e.start: (e.start, _done(e) + MOMENT) for e in again if _done(e) < newest[e.name, e.size]
+    }
+    return _only_during(old | spans, recorded, lifetimes)
 
 
 def _of_other_models(recorded: Recorded, job: Job) -> set[float]:

@@ -24,3 +24,11 @@ class Coverage(Rule):
                     f"saw {format_size(device.peak.bytes)}. A CUDA memory snapshot shows the rest."
                 )
                 snapshot.checks.append(Check("coverage", topic, "partial", gap))
+
+
+def is_one_sample(snapshot: Snapshot) -> bool:
+    """A short run without steps may end within its first sample, and so miss no tensor."""
+    if len(snapshot.samples) != 1:
+        return False
+    (only,) = snapshot.samples
+    return only.end is None or 20 * (snapshot.t - only.end) <= only.end - only.start

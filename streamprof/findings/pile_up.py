@@ -23,6 +23,7 @@ from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import DeviceState, Tensor
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.findings import Finding
+from streamprof.snapshot.history import Chunk
 
 # Shares of the peak.
 LEAST_TOTAL = 0.5  # of all piles
@@ -59,6 +60,9 @@ class Piles:
             piles = [pile for pile in piles if _is_garbage(pile.retainer)]
         found = [self._finding(device, group) for group in grouped(piles)]
         found = [each for each in found if each.bytes >= LEAST_SHOWN * device.peak.bytes]
+        if device.verdict is None or device.verdict.fits is not False:
+            # A metric that is reset does its job, and its state matters only if room is short.
+            found = [each for each in found if each.cause != "metric"]
         total = sum(finding.bytes for finding in found) / max(device.peak.bytes, 1)
         return [
             finding
@@ -95,8 +99,7 @@ class Piles:
         every = [x for x in search.series(tensors) if x.unit == "step" or self._follows_a_model(x)]
         for pile in self._retainers.shares(search.accumulations(every, to_the_end=False)):
             joined = search.joined(pile.tensors)
-            # Pieces that no variable held, of a tensor that the program keeps.
-            is_result = joined is not None and joined.live and pile.retainer is None
+            is_result = pile.retainer is None and self._is_result(pile, joined)
             if pile.growth.period is None and pile.trend.verdict != "stopped":
                 yield _with(pile, pile.tensors)
             elif pile.trend.verdict == "growing" and not is_result:
@@ -106,6 +109,13 @@ class Piles:
         for pile in self._retainers.shares(search.replacements(tensors)):
             place = pile.example.account, pile.example.event.stack
             yield _with(pile, [t for t in tensors if (t.account, t.event.stack) == place])
+
+    def _is_result(self, pile: Leak, joined: Chunk | None) -> bool:
+        """Of pieces that no variable held: the program keeps it, or one line makes all of it."""
+        if joined is None:
+            return False
+        made_at, joined_at = map(self._live.stacks.frames, (pile.example.event.stack, joined.stack))
+        return joined.live or any(frame in made_at for frame in joined_at[:1])
 
     def _follows_a_model(self, series: Series) -> bool:
         """Whether a model ran as it grew, and no backward pass needed it, as a dataset is built."""

@@ -31,3 +31,9 @@ def callers(tensor: Tensor, stacks: StackTable) -> list[str]:
     blamed = blamed_frame(frames)
     outer = frames[frames.index(blamed) + 1 :] if blamed else ()
     return [describe(frame) for frame in outer if is_user_frame(frame)][:_CALLERS]
+
+
+def are_read_in_the_end(tensors: list[Tensor]) -> bool:
+    """As the tokens of a generation are, which are joined once all are there."""
+    use = tensors[0].last_use
+    return use is not None and use[0] >= tensors[-1].serial

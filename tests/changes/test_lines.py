@@ -192,7 +192,7 @@ def test_a_hook_on_one_layer_keeps_its_result(line):
     assert_close(kept, {"out": F.linear(x, model[0].weight, model[0].bias)})
 
 
-@runs(avoid_copy.USE_ITSELF)
+@runs(avoid_copy.USE_ITSELF, avoid_copy.EVALUATE_ITSELF)
 def test_the_model_itself_gives_what_its_copy_gives(line):
     model, x = nn.Linear(2, 2), torch.rand(2)
     assert_close(paste(line, model=model)["other"](x), copy.deepcopy(model)(x))
@@ -605,10 +605,7 @@ EXPRESSIONS = {
     **dict.fromkeys((chunk.CALLS, chunk.PIECES, chunk.CHECKPOINTED_PIECES), (ROWS, rows_of)),
     diagonal.PRODUCT: ({"d": (3,), "x": (3, 4)}, lambda d, x: d.diag() @ x),
     diagonal.SUM: ({"d": (3,), "matrix": (3, 3)}, lambda d, matrix: matrix + d.diag()),
-    fused_attention.BY_HAND: (
-        {**dict.fromkeys("qkv", (2, 2, 5, 4)), "mask": (5, 5)},
-        lambda q, k, v, mask: (q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1) @ v,
-    ),
+    chunk.COSINES: (PAIRS, lambda a, b: F.cosine_similarity(a[:, :, None], b[:, None], dim=-1)),
     fused_attention.IN_MODULE: (
         dict.fromkeys("qkv", (2, 5, 4)),
         lambda q, k, v: ATTENTION(q, k, v)[0],
@@ -625,6 +622,21 @@ def test_an_expressions_line_gives_the_same_result_and_gradients(line, dim):
     parts = {"expression": rows_of, "call": rows_of, "attention": ATTENTION}
     results = paste(line.filled(rows=2, dim=dim), **given, **parts)["out"], original(**given)
     gradients = [torch.autograd.grad(each.sin().sum(), [*given.values()]) for each in results]
+    assert_close(*zip(results, gradients, strict=True), atol=1e-4)
+
+
+@runs(fused_attention.BY_HAND)
+@pytest.mark.parametrize("masking", ["attn_mask=mask", "is_causal=True"])
+@pytest.mark.parametrize(
+    ("new", "first"), [("", ""), ("[None]", "[0]"), ("[None, None]", "[0, 0]")]
+)
+def test_fused_attention_gives_the_same_result_and_gradients(line, masking, new, first):
+    shape = (2, 2, 5, 4)[new.count("None") :]
+    q, k, v = given = [torch.randn(shape, requires_grad=True) for _ in range(3)]
+    mask = torch.full((5, 5), -torch.inf).triu(1)
+    out = paste(line.filled(new=new, first=first, masking=masking), q=q, k=k, v=v, mask=mask)["out"]
+    results = out, (q @ k.mT / 2 + mask).softmax(-1) @ v
+    gradients = [torch.autograd.grad(each.sin().sum(), given) for each in results]
     assert_close(*zip(results, gradients, strict=True), atol=1e-4)
 
 

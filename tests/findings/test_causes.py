@@ -1,5 +1,6 @@
 """Programs whose peak has one cause. With `--fixed`, each has the fix made by hand."""
 
+import functools
 import linecache
 
 import pytest
@@ -83,6 +84,18 @@ FORMS = {
     "near_causes.py shifted_logits": "needless_copy",
     "near_causes.py loaded_twice": "load_once",
     "near_causes.py garbage_of_rounds": "collect_garbage",
+    "near_causes.py simulator": "no_grad",
+    "near_causes.py target_network": "no_grad",
+    "near_causes.py graph_to_the_end": "no_grad",
+    "near_causes.py one_causal_head": "fused_attention",
+    "near_causes.py scores_in_inference_mode": "chunk",
+    "near_causes.py nearest_centers": "chunk",
+    "near_causes.py decoded_frames": "chunk",
+    "near_causes.py listed_batches": "cap_length",
+    "near_causes.py copy_for_evaluation": "avoid_copy",
+    "near_causes.py losses_added_in_place": "backward_each",
+    "near_causes.py targets_before_the_call": "one_hot",
+    "near_causes.py model_for_each_fold": "unload",
     "reports.py person_search": "no_grad",
     "reports.py encoders_after_their_work": "unload",
     "reports.py restored_by_a_trainer": "avoid_copy",
@@ -161,6 +174,9 @@ LOOKALIKES = [
         "inputs_and_targets",
         "rounds_without_a_cycle",
         "both_versions_compared",
+        "long_formula",
+        "repeated_and_flattened",
+        "tokens_of_a_generation",
     )
 ]
 # Each change with a program and its rerun. The tests below hold all of them within 10%.
@@ -230,8 +246,11 @@ def test_a_waste_is_one_finding_at_any_capacity_also_in_a_saved_snapshot(logs, t
         assert (finding["kind"], finding["options"][0]["change"]) == (kind, "avoid_copy")
 
 
+replayed = functools.cache(replay)
+
+
 def device_of(log):
-    return replay(log).devices["cpu"]
+    return replayed(log).devices["cpu"]
 
 
 @pytest.mark.parametrize("command", FORMS)
@@ -252,7 +271,7 @@ def test_what_only_looks_like_a_cause_is_left_alone(logs, command):
 
 @pytest.mark.parametrize("command", FORMS)
 def test_their_fixed_twins_raise_nothing(logs, command):
-    assert replay(logs[f"{command} --fixed"]).findings == []
+    assert replayed(logs[f"{command} --fixed"]).findings == []
 
 
 def test_a_graph_of_a_few_mebibytes_is_an_option_but_no_finding(logs):
@@ -434,7 +453,13 @@ LINES = {
     "full_log_softmax.py": chunk.PIECES.filled(rows=1, dim=""),
     "decode_whole_batch.py": chunk.CALLS.filled(rows=1),
     "near_causes.py absolute_distances": chunk.CHECKPOINTED_PIECES.filled(rows=1, dim=""),
-    "near_causes.py attention_by_hand": fused_attention.BY_HAND,
+    "near_causes.py attention_by_hand": fused_attention.BY_HAND.filled(
+        new="", first="", masking="attn_mask=mask"
+    ),
+    "near_causes.py one_causal_head": fused_attention.BY_HAND.filled(
+        new="[None]", first="[0]", masking="is_causal=True"
+    ),
+    "near_causes.py nearest_centers": f"{chunk.SQUARES}, once their axis of 40 is moved last; divide by 40",
     "near_causes.py attention_returns_weights": fused_attention.IN_MODULE,
     "long_outlier.py": "batch = batch[:, :64]",
     "reports.py large_frames": Resolution.code,

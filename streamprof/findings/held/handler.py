@@ -2,9 +2,11 @@
 
 from streamprof.base.units import format_size, plural
 from streamprof.changes.avoid_copy import AvoidCopy
+from streamprof.changes.drop_outputs import DropOutputs
 from streamprof.changes.free_gradients import FreeGradients
 from streamprof.changes.no_grad import NoGrad
 from streamprof.changes.release_graph import ReleaseGraph
+from streamprof.changes.replace_in_turn import ReplaceInTurn
 from streamprof.changes.unload import Unload
 from streamprof.events.session import MEASURE
 from streamprof.findings import avoidable
@@ -16,6 +18,7 @@ from streamprof.findings.messages import about_tensor, called_from, cause_lines,
 from streamprof.findings.option_messages import option_advice
 from streamprof.findings.sites import callers, sites_of
 from streamprof.growth.trend import FEWEST
+from streamprof.handlers.passes import Passes
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.stacks import StackTable
@@ -32,6 +35,7 @@ NEGLIGIBLE = 2**16  # in a recorded process, which takes hundreds of mebibytes w
 
 _ALIKE = 0.1  # of a saving
 _OF_GRAPHS = (NoGrad.name, ReleaseGraph.name)
+_OF_MANY_SITES = (DropOutputs.name, ReplaceInTurn.name)
 _OF_MODELS = (AvoidCopy.name, Unload.name)
 _GROWTH = ("leak", "pile_up")
 _NO_USES = (
@@ -55,9 +59,12 @@ _ADVICE = {
 
 
 class HeldHandler(Handler):
-    def __init__(self, live: LiveState, uses: UseBooks, passes: IterationClock) -> None:
+    def __init__(
+        self, live: LiveState, uses: UseBooks, clock: IterationClock, passes: Passes
+    ) -> None:
         self._live = live
         self._uses = uses
+        self._clock = clock
         self._passes = passes
 
     def report(self, snapshot: Snapshot) -> None:
@@ -74,9 +81,10 @@ class HeldHandler(Handler):
                 check.outcome, check.gap = "partial", _WENT_LIGHT
             snapshot.checks.append(check)
         over, stacks = has_succeeded(snapshot), self._live.stacks
+        small = avoidable.LEAST_SAVING if snapshot.host else SMALL_SAVING
         for device in () if gap else self._uses.devices:
             grown = [f for f in snapshot.findings if f.kind in _GROWTH and f.device == device.name]
-            reach = Reach(device, self._live.stacks, self._passes)
+            reach = Reach(device, stacks, self._clock, self._passes)
             savings = [
                 saving
                 for saving in self._uses.savings(device, run_is_over=over)
@@ -84,13 +92,13 @@ class HeldHandler(Handler):
                 and not _has_grown(saving, grown)
                 and reach.covers(saving)
             ]
-            shown = _worth_showing(savings, device.peak_bytes)
+            shown = _worth_showing(savings, device.peak_bytes, small)
             options = snapshot.devices[device.name].options
-            fix = next((option for option in options if option.change in _OF_GRAPHS), None)
+            fix = _fix_for_all(options, shown)
             if fix and shown and fix.peak_after <= (1 - LEAST_JOINT_SAVING) * device.peak_bytes:
-                graph = _of_a_graph(snapshot, device, shown[-1], fix, stacks)
-                if graph.bytes >= avoidable.LEAST_SAVING:
-                    snapshot.findings.append(graph)
+                whole = _of_one_cause(snapshot, device, shown[-1], fix, stacks)
+                if whole.bytes >= avoidable.LEAST_SAVING:
+                    snapshot.findings.append(whole)
                 continue
             for saving in _as_zero_grad_would(shown, options, device.peak_bytes):
                 finding = _finding(snapshot, device, saving, self._live.stacks)
@@ -101,6 +109,13 @@ class HeldHandler(Handler):
                 finding.options = [each for each in options[:1] if _explains(each, finding)]
                 finding.line = next((o.line for o in finding.options if o.line), finding.line)
                 snapshot.findings.append(finding)
+
+
+def _fix_for_all(options: list[Option], shown: list[Saving]) -> Option | None:
+    is_joint = bool(shown) and shown[-1].site is None
+    of_graphs = (option for option in options if option.change in _OF_GRAPHS)
+    others = (option for option in options[:1] if is_joint and option.change in _OF_MANY_SITES)
+    return next(of_graphs, None) or next(others, None)
 
 
 def _as_zero_grad_would(savings: list[Saving], options: list[Option], peak: int) -> list[Saving]:
@@ -140,9 +155,9 @@ def _has_grown(saving: Saving, grown: list[Finding]) -> bool:
     return bool(grown) and (saving.site is None or saving.site in sites or is_in_graph)
 
 
-def _worth_showing(savings: list[Saving], peak: int) -> list[Saving]:
+def _worth_showing(savings: list[Saving], peak: int, small: int) -> list[Saving]:
     """The best sites, and all of them together if that does much better."""
-    least = max(LEAST_SAVING * peak, min(SMALL_SAVING, LEAST_JOINT_SAVING * peak))
+    least = max(LEAST_SAVING * peak, min(small, LEAST_JOINT_SAVING * peak))
     # One call of `zero_grad` frees the gradients of all sites, so they count only together.
     sites = [s for s in savings if s.site and peak - s.peak >= least and not _is_of_gradients(s)]
     sites = sorted(sites, key=lambda saving: saving.peak)[:SITES_SHOWN]
@@ -184,10 +199,10 @@ def _finding(
     )
 
 
-def _of_a_graph(
+def _of_one_cause(
     snapshot: Snapshot, device: DeviceState, saving: Saving, fix: Option, stacks: StackTable
 ) -> Finding:
-    """No `del` frees what autograd holds, so one finding stands for all of its sites."""
+    """No `del` frees what autograd or a hook holds, so one finding stands for all of its sites."""
     finding = _finding(snapshot, device, saving._replace(site=None, peak=fix.peak_after), stacks)
     finding.cause, finding.line, finding.options = fix.change, fix.line, [fix]
     finding.next_peak = None

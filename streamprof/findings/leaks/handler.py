@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from streamprof.base.units import format_size
+from streamprof.findings.coverage import is_one_sample
 from streamprof.findings.diagnosis import has_succeeded, wording
 from streamprof.findings.leaks.check import leak_check
 from streamprof.findings.leaks.clock import IterationClock
@@ -14,7 +15,7 @@ from streamprof.findings.leaks.retention import Retention
 from streamprof.findings.leaks.search import Search, Window
 from streamprof.findings.messages import site_name
 from streamprof.findings.pile_up import Piles
-from streamprof.findings.sites import site_key
+from streamprof.findings.sites import are_read_in_the_end, site_key
 from streamprof.growth.trend import WARM_UP
 from streamprof.ledger.handler import Handler
 from streamprof.ledger.index import LiveIndex
@@ -81,7 +82,7 @@ class LeakHandler(Handler):
         """Each site's, or in a sampled log each retainer's, from the source that knows most."""
         measured = settled(self._retainers.measured(state))
         marked = {x.site: x for x in self._retention.gains(state)}
-        if not snapshot.sampled or (_is_one_sample(snapshot) and not growing(measured)):
+        if not snapshot.sampled or (is_one_sample(snapshot) and not growing(measured)):
             # One line may serve several callers. The last stands, so it is the one that matters.
             found = self._unmarked(snapshot, state)
             found.sort(key=lambda x: (x.trend.verdict == "growing", x.trend.bytes))
@@ -130,8 +131,7 @@ class LeakHandler(Handler):
             return gains
         tensors = (t for t in self._index.at_peak(state) if t.serial > window.first)
         freed = growing(self._within(device, window, tensors))
-        is_slight = sum(leak.trend.bytes for leak in freed) < _LEAST_IF_FREED * peak.bytes
-        return gains if is_over and clock.now.step > 0 and is_slight else gains + freed
+        return gains if is_over and clock.now.step and _is_slight(freed, device) else gains + freed
 
     def _within(self, device: Device, window: Window, tensors: Iterable[Tensor]) -> list[Leak]:
         """Sorting very many tensors by site takes time, so those must show in the levels first."""
@@ -143,7 +143,13 @@ class LeakHandler(Handler):
                 return []
         if _MANY < len(live := list(tensors)) == window.last - window.first:
             return []  # no loop frees nothing at all
-        return Search(device, self._live, self._clock, window).gains(live)
+        gains = Search(device, self._live, self._clock, window).gains(live)
+        are_results = window.is_over and all(are_read_in_the_end(leak.tensors) for leak in gains)
+        return [] if are_results and _is_slight(gains, device) else gains
+
+
+def _is_slight(leaks: list[Leak], device: Device) -> bool:
+    return sum(leak.trend.bytes for leak in leaks) < _LEAST_IF_FREED * device.peak.bytes
 
 
 def _outdates(reading: Leak, leak: Leak) -> bool:
@@ -156,11 +162,3 @@ def _outdates(reading: Leak, leak: Leak) -> bool:
     wait = max(ticks, default=0) - min(ticks, default=0)
     is_long = wait >= min(16 * leak.growth.steps // leak.growth.additions, leak.growth.steps // 2)
     return reading.trend.verdict == "stopped" and is_long
-
-
-def _is_one_sample(snapshot: Snapshot) -> bool:
-    """A short run without steps may end within its first sample, and so miss no tensor."""
-    if len(snapshot.samples) != 1:
-        return False
-    (only,) = snapshot.samples
-    return only.end is None or 20 * (snapshot.t - only.end) <= only.end - only.start

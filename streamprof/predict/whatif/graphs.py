@@ -27,7 +27,11 @@ def gathers(recorded: Recorded) -> Iterator[Gather]:
         if operator(rows) not in ("index_select", "index") or len(shape) != 2:
             continue
         between: list[str] = []
-        for tensor in made[place + 1 : place + _GAP]:
+        # In `zeros_like(x).index_add_(0, target, x[source])`, the sums are made first.
+        first = [e for e in made[max(place - 1, 0) : place] if (e.last_use or 0) >= rows.start]
+        nearby = made[place + 1 : place + _GAP]
+        alike = next((n for n, e in enumerate(nearby) if e.event.shape != shape), len(nearby))
+        for tensor in (*nearby[:alike], *filter(is_filled, first), *nearby[alike:]):
             own = tensor.event.shape or ()
             if own == shape:
                 between.append(operator(tensor))

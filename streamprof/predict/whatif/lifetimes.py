@@ -235,8 +235,13 @@ class Recorded:
 
     @cached_property
     def _layers(self) -> set[str]:
-        names = (tensor.name.rpartition(".") for tensor in self.of("parameter"))
-        return {module for module, _, own in names if own.startswith("weight")}
+        """PyTorch's attention is one, and so are the transformer layers around it."""
+        names = [tensor.name.rpartition(".") for tensor in self.of("parameter")]
+        attentions = {module for module, _, own in names if own == "in_proj_weight"}
+        around = {each.removesuffix(".self_attn") for each in attentions}
+        return (
+            {module for module, _, own in names if own.startswith("weight")} | attentions | around
+        )
 
     @cached_property
     def _peak_birth(self) -> PassTensor | None:

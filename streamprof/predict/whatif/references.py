@@ -40,8 +40,9 @@ class References:
 
     def is_result(self, tensor: PassTensor) -> bool:
         """Nothing reads it, and no module drops it, so the program wants it for itself."""
-        is_last = not tensor.scope or self._module_ends[tensor.start][0] == tensor.start
-        return self.reader(tensor) is tensor and is_last
+        if self.reader(tensor) is not tensor:
+            return False
+        return not tensor.scope or self._module_ends[tensor.start][0] == tensor.start
 
     def is_in_an_expression(self, tensor: PassTensor) -> bool:
         """Whether its line made the tensor before it too, in the same module."""

@@ -8,6 +8,27 @@ from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorde
 
 # Operators whose result has no fewer elements than any of their inputs.
 KEEP_SHAPE = ("_to_copy", "clone", "add", "sub", "mul", "div", "tanh", "_softmax", "_log_softmax")
+# Under `inference_mode` a log names the operator that was called, and not those that it runs.
+_PARTS = {
+    "matmul": "bmm",
+    "einsum": "bmm",
+    "linear": "addmm",
+    "softmax": "_softmax",
+    "log_softmax": "_log_softmax",
+    "to": "_to_copy",
+    "type_as": "_to_copy",
+    "contiguous": "clone",
+    "reshape": "clone",
+    "square": "pow",
+    "clip": "clamp",
+    "diag": "diag_embed",
+    "concat": "cat",
+    "norm": "linalg_vector_norm",
+    "linalg_norm": "linalg_vector_norm",
+    "layer_norm": "native_layer_norm",
+    "batch_norm": "native_batch_norm",
+    **{f"conv{n}d": "convolution" for n in (1, 2, 3)},
+}
 _FILLS = ("zeros", "ones", "full")
 
 
@@ -17,7 +38,13 @@ def elements(tensor: PassTensor) -> int:
 
 
 def operator(tensor: PassTensor) -> str:
-    return (tensor.event.op or "").removeprefix("aten::")
+    name = (tensor.event.op or "").removeprefix("aten::")
+    return _PARTS.get(name, name)
+
+
+def readers(recorded: Recorded, tensor: PassTensor) -> set[str]:
+    """The operators that read any tensor of its site."""
+    return {_PARTS.get(name, name) for name in recorded.handling(tensor).readers}
 
 
 def is_filled(tensor: PassTensor) -> bool:
@@ -44,7 +71,8 @@ def has_batch_statistics(recorded: Recorded) -> bool:
 
 def computed(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     """What the forward computation makes, in order. A result may be the next call's input."""
-    made = (e for e in lifetimes if e.role in ("activation", "input") and e.event.shape is not None)
+    roles = ("activation", "input") if recorded.forward else ("", "input")  # without a model
+    made = (e for e in lifetimes if e.role in roles and e.event.shape is not None)
     return sorted((e for e in made if recorded.first < e.start < recorded.turn), key=_start)
 
 

@@ -781,4 +781,157 @@ def both_versions_compared():
     max(torch.dist(a, b) for a, b in zip(old, new, strict=True))
 
 
+def simulator():
+    """Most of what autograd saves is made between the model's calls."""
+    net, position, speed = mlp(64, 2), torch.rand(512, 64), torch.rand(512, 64)
+    for _ in range(10):
+        with torch.set_grad_enabled(not FIXED):
+            force = net(position)
+            drag = speed * speed.abs()
+            speed = speed + 0.1 * (force.clip(-1, 1) - drag)
+            position = (position + 0.1 * speed).sin()
+
+
+def target_network():
+    """Its graph is dropped only in the next step."""
+    net, target = mlp(64), mlp(64)
+    optimizer = torch.optim.Adam(net.parameters())
+    for _ in range(3):
+        values = net(torch.rand(4096, 64))[:, 0]
+        with torch.set_grad_enabled(not FIXED):
+            best = target(torch.rand(4096, 64)).amax(1)
+        F.mse_loss(values, best.detach()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+KEPT = []
+
+
+def graph_to_the_end():
+    with torch.set_grad_enabled(not FIXED):
+        KEPT.append(mlp(64, 6)(torch.rand(2048, 64)))
+
+
+def one_causal_head():
+    layers = nn.ModuleList(nn.Linear(16, 48) for _ in range(2))
+
+    def loss_of(_):
+        x = torch.rand(2, 512, 16)
+        for layer in layers:
+            q, k, v = layer(x).chunk(3, -1)
+            if FIXED:
+                x = F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0]
+            else:
+                scores = (q @ k.mT / 4).masked_fill(torch.ones(512, 512).tril() == 0, -torch.inf)
+                x = scores.softmax(-1) @ v
+        return x.square().mean()
+
+    train(layers, loss_of)
+
+
+def scores_in_inference_mode():
+    def picked(logits, ids):
+        return (logits / 0.7).log_softmax(-1).gather(-1, ids[..., None])
+
+    model, ids = nn.Sequential(nn.Embedding(2000, 8), nn.Linear(8, 2000)), torch.ones(16, 32).long()
+    with torch.inference_mode():
+        logits = model(ids)
+        list(map(picked, logits.split(1), ids.split(1))) if FIXED else picked(logits, ids)
+
+
+def nearest_centers():
+    """No model runs, and the distances are a mean over the first axis."""
+    points, centers = torch.rand(40, 1000), torch.rand(40, 50)
+    for _ in range(2):
+        if FIXED:
+            a, b = points.T, centers.T
+            (a.square().sum(-1)[:, None] + b.square().sum(-1)[None] - 2 * a @ b.mT).div_(40)
+        else:
+            (points[:, :, None] - centers[:, None]).square().mean(0)
+
+
+def decoded_frames():
+    denoiser = nn.Conv3d(4, 4, 1)
+    decoder = nn.Sequential(nn.Conv2d(4, 32, 1), nn.Upsample(scale_factor=8), nn.Conv2d(32, 8, 1))
+    with torch.no_grad():
+        frames = denoiser(torch.rand(1, 4, 16, 8, 8))[0].transpose(0, 1)
+        (torch.cat([decoder(each) for each in frames.split(1)]) if FIXED else decoder(frames)).max()
+
+
+def listed_batches():
+    model = nn.Sequential(nn.Embedding(99, 64), mlp(64, 2))
+    batches = [torch.randint(99, (8, n)) for n in (600, 40, 64, 50, 30, 64, 60, 45, 55, 64, 35, 52)]
+    train(model, lambda n: model(batches[n][:, : 64 if FIXED else None]).mean(), len(batches))
+
+
+def copy_for_evaluation():
+    def validate():
+        other = model if FIXED else copy.deepcopy(model)
+        with torch.no_grad():
+            other(torch.rand(4, 512))
+
+    model = mlp().requires_grad_(False).append(nn.Linear(512, 1))
+    train(model, lambda _: model(torch.rand(4, 512)).mean())
+    validate()
+
+
+def losses_added_in_place():
+    model = mlp(64, 3)
+    for _ in range(2):
+        whole = 0
+        for _ in range(6):
+            loss = model(torch.rand(512, 64)).square().mean()
+            if FIXED:
+                loss.backward()
+            else:
+                whole += loss
+        if not FIXED:
+            whole.backward()
+
+
+def targets_before_the_call():
+    def loss_of(_):
+        labels = torch.randint(1000, (256,))
+        targets = labels if FIXED else F.one_hot(labels, 1000).float()
+        return F.cross_entropy(model(torch.rand(256, 8)), targets)
+
+    train(model := nn.Linear(8, 1000), loss_of)
+
+
+def model_for_each_fold():
+    for _ in range(3):
+        model = mlp()
+        with torch.no_grad():
+            model(torch.rand(4, 512))
+        if FIXED:
+            del model
+
+
+def long_formula():
+    """No `del` fits into the line that is the last to read its terms."""
+    net, y = nn.Linear(64, 64), torch.rand(4096, 64)
+
+    def step(y):
+        a, b, c, d = net(y), net(y + 1), net(y + 2), net(y + 3)
+        return y + (a + 2 * b + 2 * c + d) / 6
+
+    with torch.no_grad():
+        step(y)
+
+
+def repeated_and_flattened():
+    rows = torch.rand(200, 1, 32).repeat(1, 200, 1).view(-1, 32)
+    (rows * 2).cumsum(0)
+
+
+def tokens_of_a_generation():
+    model, state, tokens = mlp(), torch.rand(8, 512), []
+    with torch.no_grad():
+        for _ in range(10):
+            state = model(state)
+            tokens.append(state.argmax(1))
+    torch.stack(tokens)
+
+
 globals()[sys.argv[1]]()
