@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
-from streamprof.predict.whatif.lifetimes import MOMENT, PassTensors, Recorded, total
+from streamprof.predict.whatif.lifetimes import MOMENT, PassTensor, PassTensors, Recorded, total
 from streamprof.predict.whatif.runs import computed, elements, operator
 
 _FEWEST_TERMS = 4

@@ -210,7 +210,7 @@ def _checkpointed(blocks: Blocks, recorded: Recorded, lifetimes: PassTensors) ->
                 replaced.setdefault(tensor, [tensor]).append(
                     _rerun(tensor, first, last, again, recorded)
                 )
-        if given is not None and given.end < max(in_backward):
+        if given is not None and first < given.end < max(in_backward):  # else a sum took its place
             replaced[given] = [given.during(given.start, max(in_backward))]
     return [each for tensor in lifetimes for each in replaced.get(tensor, (tensor,))]
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
-from streamprof.predict.whatif.lifetimes import PassTensors, Recorded
+from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
 from streamprof.predict.whatif.runs import KEEP_SHAPE, elements, operator
 
 _FEWEST_POSITIONS = 8

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from streamprof.base.units import format_size, plural
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
-from streamprof.predict.whatif.lifetimes import PassTensors, Recorded
+from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
 from streamprof.predict.whatif.runs import computed, elements, operator
 
 _FILLS = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "one_hot")

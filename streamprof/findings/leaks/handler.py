@@ -131,7 +131,9 @@ class LeakHandler(Handler):
             return gains
         tensors = (t for t in self._index.at_peak(state) if t.serial > window.first)
         freed = growing(self._within(device, window, tensors))
-        return gains if is_over and clock.now.step and _is_slight(freed, device) else gains + freed
+        return (
+            gains if is_over and clock.now.step > 0 and _is_slight(freed, device) else gains + freed
+        )
 
     def _within(self, device: Device, window: Window, tensors: Iterable[Tensor]) -> list[Leak]:
         """Sorting very many tensors by site takes time, so those must show in the levels first."""
