@@ -459,7 +459,7 @@ LINES = {
     "near_causes.py one_causal_head": fused_attention.BY_HAND.filled(
         new="[None]", first="[0]", masking="is_causal=True"
     ),
-    "near_causes.py nearest_centers": f"{chunk.SQUARES}, once their axis of 40 is moved last; divide by 40",
+    "near_causes.py nearest_centers": f"{chunk.SQUARES}, once their axis of 40 is moved last;",
     "near_causes.py attention_returns_weights": fused_attention.IN_MODULE,
     "long_outlier.py": "batch = batch[:, :64]",
     "reports.py large_frames": Resolution.code,
