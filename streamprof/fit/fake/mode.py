@@ -58,7 +58,8 @@ Rule = Callable[[Call, Callable[[Call], Any]], Any]  # gets the call, and the wa
 
 _COMPOSITES = (DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd)
 _COMPARISONS = operators(("equal", "allclose"))
-_DISTINCT = ("unique", "bincount", "nms")  # boxes made of distinct values do not overlap
+_DISTINCT = ("unique", "nms")  # boxes made of distinct values do not overlap
+_BINCOUNT = operator_name("bincount")
 _ITEM = operator_name("_local_scalar_dense")
 _BAG_GRADIENT = operator_name("_embedding_bag_backward")
 _MAKE_EXOTIC = (NESTING_PREFIX, "quantize_", operator_name("_to_sparse"))
@@ -175,6 +176,8 @@ class FakeMode(DispatchMode):
 
     def _without_meta_kernel(self, call: Call) -> Any:
         operator = call.operator
+        if operator.name == _BINCOUNT:
+            return results.place(call, guesses.even_counts(call))
         if any(word in operator.name for word in _DISTINCT):
             diagnostics.guess(f"the values in {operator.name}: all distinct", changes_size=True)
             return results.place(call, call.run_on(guesses.with_distinct_values, HOST))
