@@ -99,6 +99,7 @@ class Progress:
         self.unread: weakref.WeakSet[Any] = weakref.WeakSet()  # loaders, as for a validation
         self._loops: list[Loop] = []  # the outermost first
         self._outlook = Outlook()
+        self.largest = self._outlook.largest
         self._until_pass = self._evaluations = 0
         self._max_steps = MAX_STEPS
         self._skips: list[int] = []  # the operators that had run at each
@@ -209,11 +210,6 @@ class Progress:
         for watcher in self.watchers:
             watcher.model_called(model, inputs)
 
-    def loader_read(self, loader: Any) -> None:
-        # A library may have replaced it with a loader of its own.
-        self.unread -= {each for each in self.unread if each.dataset is loader.dataset}
-        self._outlook.loader_read(loader)
-
     def works(self) -> None:
         if not self._depth:
             self._outlook.other_work()
@@ -222,6 +218,7 @@ class Progress:
         if self._depth:
             return original(*args, **kwargs)
         self._between_passes()
+        self._outlook.backward_begins()
         for watcher in self.watchers:
             watcher.backward_begins()
         self._depth += 1
@@ -241,6 +238,7 @@ class Progress:
         original(optimizer, *args, **kw)
         self.optimizers[optimizer], self._means_to_train = 0, True
         diagnostics.outcome.has_optimizer = True
+        self._outlook.new_optimizer()
         self.works()
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
@@ -351,7 +349,9 @@ class Progress:
     def _share_without_state(self) -> float:
         """Such as experts or heads that no batch has reached; 0 if they are few."""
         waiting = total = 0
-        for optimizer in (each for each in self.optimizers if each.state):
+        for optimizer in (
+            x for x, steps in self.optimizers.items() if x.state or (self.steps and not steps)
+        ):
             for parameter in _trainable(optimizer):
                 size = parameter.numel() * parameter.element_size()
                 total += size

@@ -13,6 +13,8 @@ from itertools import islice
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
+import numpy
+
 from streamprof.fit.ahead.source import attribute_of, users_function
 
 UNKNOWN: Any = type("Unknown", (), {})()
@@ -44,6 +46,7 @@ _NUMBERS = (bool, int, float)
 _CONTAINERS = (tuple, list, dict, range)
 _PURE = (min, max, int, float, round, abs, sum, len, range, sorted, list, tuple)
 _PURE_MODULES = (math.__name__, bisect.bisect.__module__)
+_OF_NUMPY = (numpy.interp, numpy.clip, numpy.ceil, numpy.floor, numpy.round, numpy.searchsorted)
 _LAZY = (zip, enumerate, reversed)
 
 
@@ -150,6 +153,8 @@ class Arithmetic:
             return self.stored[id(owner), key]
         if isinstance(owner, dict) and _is_plain(key):
             return dict.get(owner, key, UNKNOWN)
+        if type(owner) is numpy.ndarray and owner.ndim == 1 and type(key) is int:
+            return owner.item(min(key, len(owner) - 1))  # a schedule, with a value for each step
         return owner[key] if type(owner) in _CONTAINERS and type(key) is int else UNKNOWN
 
     def _comprehension(self, item: ast.expr, loop: ast.comprehension, scope: Scope) -> Any:
@@ -182,6 +187,8 @@ class Arithmetic:
             return len(arguments[0])
         if any(function is each for each in _LAZY) and None not in map(few_items, arguments):
             return list(function(*arguments))
+        if any(function is each for each in _OF_NUMPY) and all(map(_is_plain, arguments)):
+            return function(*arguments).tolist()
         is_pure = any(function is each for each in _PURE) or (
             type(function) is type(min) and function.__module__ in _PURE_MODULES
         )

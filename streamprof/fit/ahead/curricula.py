@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from streamprof.fit.ahead.largest import Largest
 from streamprof.fit.ahead.rehearsal import Place, Rehearsal
-from streamprof.fit.ahead.source import SMALLEST_SIZE, called_name, numbers_in
+from streamprof.fit.ahead.source import (
+    SMALLEST_SIZE,
+    Line,
+    body_of,
+    called_name,
+    lines_of,
+    loops_around,
+    nodes_in,
+    numbers_in,
+)
 from streamprof.fit.diagnostics import line_name
 
 _LATER = (1, 30, 1000, 10**7)  # steps or epochs; a loop's own end is respected
 
 
 def growing_sizes(
-    frames: list[FrameType], methods: list[tuple[Any, Any]], dimensions: Collection[int]
+    frames: list[FrameType],
+    methods: list[tuple[Any, Any]],
+    largest: Largest,
+    unrolled: set[ast.expr],
 ) -> Iterator[str]:
-    """At most one. `dimensions` are those of the models' inputs."""
+    """At most one."""
 
     def rehearsed(shift: int) -> Rehearsal:
         rehearsal = Rehearsal(shift)
@@ -25,18 +38,25 @@ def growing_sizes(
         return rehearsal
 
     now, before = rehearsed(0), rehearsed(-1)
+    dimensions = {size for size in largest.input_dimensions if size >= SMALLEST_SIZE}
     sizes, capped = {}, set(_capped(now))
     for place, value in (each for each in now.values.items() if each[0][1] not in capped):
         # An offset into the data may equal a dimension by chance, but not for two steps.
         steady = set(_numbers(value)) & set(_numbers(before.values.get(place)))
-        if found := {at: n for at, n in steady if n >= SMALLEST_SIZE and n in dimensions}:
+        is_a_count = place[1] in unrolled
+        if found := {at: n for at, n in steady if is_a_count or n in dimensions}:
             sizes[place] = found
-    for later in map(rehearsed, _LATER if sizes else ()):
+    for later in map(rehearsed, _LATER):
         grown = [
             place
             for place, found in sizes.items()
             if any(n > found.get(at, n) for at, n in _numbers(later.values.get(place)))
         ]
+        grown += (
+            place
+            for place, value in later.values.items()
+            if largest.is_exceeded_by(value) and now.values.get(place) is not value
+        )
         if grown:
             yield _named(min(grown, key=lambda place: len(ast.unparse(place[1]))))
             return
@@ -44,6 +64,18 @@ def growing_sizes(
         if lifted := [x for x in sizes if x in now.kept and x not in later.values]:
             yield f"the size {_named(lifted[0])}"
             return
+
+
+def unrolled_counts(
+    frames: list[FrameType], forward: set[Line], backward: set[Line]
+) -> Iterator[ast.expr]:
+    """Of the loops that call a model again and again before one backward pass."""
+    for frame in frames if backward else ():
+        for node in nodes_in(loops_around(body_of(frame.f_code), frame.f_lineno)[:1]):
+            if isinstance(node, ast.For) and isinstance(source := node.iter, ast.Call):
+                lines = {(frame.f_code.co_filename, line) for line in lines_of(node)}
+                if called_name(source) == "range" and lines & forward and not lines & backward:
+                    yield source.args[-1]
 
 
 def _capped(rehearsal: Rehearsal) -> Iterator[ast.AST]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -14,9 +15,11 @@ from streamprof.fit.ahead.source import (
     assigned_in,
     attribute_of,
     lines_of,
+    nodes_in,
     value_of,
 )
 
+_COUNT = re.compile(r"step|epoch|iter|count|update|batch_idx|\b(i|it|t|e|ep)\b")
 _FLAGS = (bool, int, float, str)
 _ORDERS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -31,7 +34,7 @@ class Future:
 
     def __init__(self, body: list[ast.stmt], line: int, names: Names) -> None:
         self._body, self._line, self._names = body, line, names
-        self._unsettled = {name for each in _from(body, line) for name in assigned_in(each)}
+        self.unsettled = {name for each in _from(body, line) for name in assigned_in(each)}
 
     def statements(self, has_run: Callable[[ast.stmt], bool]) -> Iterator[ast.stmt]:
         """All that follows the line, and what the loops around it do only now and then."""
@@ -48,6 +51,15 @@ class Future:
                 yield from self.actions([node.body if truth else node.orelse])
             elif not isinstance(node, NOT_RUN):
                 yield from self.actions(ast.iter_child_nodes(node))
+
+    def lines_that_wait(self) -> set[int]:
+        """Those under a test of a count that may turn, or after one that returns."""
+        lines: set[int] = set()
+        for node in nodes_in(self._body):
+            if isinstance(node, ast.If) and self._truth(node.test) is None and _counts(node.test):
+                leaves = isinstance(node.body[-1], ast.Return)
+                lines.update(range(node.lineno, lines_of(self._body[-1] if leaves else node).stop))
+        return lines
 
     def _after(
         self, body: list[ast.stmt], changing: Collection[str], has_run: Callable[[ast.stmt], bool]
@@ -123,7 +135,7 @@ class Future:
             kind = type(value_of(node.value, self._names)).__name__
             if not kind.endswith(("Namespace", "Args", "Arguments", "Config", "Options")):
                 return False
-        return self._unsettled.isdisjoint(map(ast.unparse, ast.walk(node)))
+        return self.unsettled.isdisjoint(map(ast.unparse, ast.walk(node)))
 
 
 def _from(body: list[ast.stmt], line: int) -> Iterator[ast.stmt]:
@@ -134,6 +146,15 @@ def _from(body: list[ast.stmt], line: int) -> Iterator[ast.stmt]:
                 yield from _from(block, line)
         elif lines_of(statement)[-1] >= line:
             yield statement
+
+
+def _counts(test: ast.expr) -> bool:
+    """Whether it compares something that is named as a count of steps or epochs."""
+    comparisons = (node for node in ast.walk(test) if isinstance(node, ast.Compare))
+    return any(
+        _COUNT.search(ast.unparse(node)) and not isinstance(node.ops[0], ast.Is | ast.IsNot)
+        for node in comparisons
+    )
 
 
 def _has(block: list[ast.stmt], line: int) -> bool:

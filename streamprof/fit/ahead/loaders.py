@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from streamprof.base.units import format_size
 from streamprof.fit import diagnostics
+from streamprof.fit.ahead.largest import batch_size
 from streamprof.fit.ahead.sizes import Batch, Sizes
 from streamprof.fit.ahead.source import users_frames
 from streamprof.fit.fake.gpu import gpu
@@ -43,7 +44,7 @@ class Epoch(Loop):
         self._is_endless = self._length is not None and not (
             isinstance(sampler, Sized) or isinstance(self._dataset, IterableDataset)
         )
-        self._is_over = False
+        self._is_over, self._batch_size = False, batch_size(loader)
         self._gathered: torch.Tensor | None = None
         self._started_by = _users_calls()[:1]
 
@@ -53,6 +54,7 @@ class Epoch(Loop):
         return any(call in self._started_by for call in _users_calls())
 
     def __iter__(self) -> Iterator[Batch]:
+        self._progress.largest.batch = max(self._progress.largest.batch, self._batch_size)
         with self._progress.running(self):
             for batch in self._largest_early():
                 if not self._is_endless and (self._is_over or self._has_shown_enough()):
@@ -147,11 +149,14 @@ def install(progress: Progress) -> None:
 
     @around(*LOADER_ITERATOR)
     def through_an_epoch(original: Original, loader: Any) -> Any:
-        progress.loader_read(loader)
+        # A library may have replaced it with a loader of its own.
+        progress.unread -= {each for each in progress.unread if each.dataset is loader.dataset}
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = getattr(loader, name)
+        size = batch_size(loader)
         vars(loader)[name] = Epoch(loader, sampler, progress)
         try:
-            return original(loader)
+            progress.largest.iterators[iterator := original(loader)] = size
+            return iterator
         finally:
             vars(loader)[name] = sampler

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from streamprof.fit.ahead.curricula import growing_sizes
+from streamprof.fit.ahead.curricula import growing_sizes, unrolled_counts
 from streamprof.fit.ahead.first_evaluation import FirstEvaluation
+from streamprof.fit.ahead.largest import Largest
 from streamprof.fit.ahead.schedules import scheduled_sizes
 from streamprof.fit.ahead.source import users_frames
 from streamprof.fit.ahead.suspended import suspended
-from streamprof.fit.ahead.unreached import Coverage, batch_size_of
+from streamprof.fit.ahead.unreached import Coverage
 from streamprof.recording.torch.compat import CHILDREN
 from streamprof.recording.torch.models import instances
 
@@ -26,11 +28,10 @@ _FEWEST_WEIGHTS = 2**18  # a loss or a metric may be a module too
 
 class Outlook:
     def __init__(self) -> None:
-        self._coverage = Coverage()
+        self.largest = Largest()
+        self._coverage = Coverage(self.largest)
         self.first_evaluation = FirstEvaluation()
         self._is_frozen: dict[int, bool] = {}  # in part, by the id of each model that has run
-        self._dimensions: set[int] = set()  # of their weights and inputs
-        self._input_dimensions: set[int] = set()
 
     def model_called(self, model: Module, inputs: list[Tensor], has_stepped: bool) -> None:
         coverage = self._coverage
@@ -44,33 +45,37 @@ class Outlook:
         if not torch.is_grad_enabled():
             coverage.add(coverage.with_an_evaluation, sys._getframe())
         weights = [] if id(model) in self._is_frozen else _weights(model)
-        self._input_dimensions.update(_dimensions(inputs))
-        self._dimensions.update(_dimensions([*inputs, *weights]))
+        self.largest.model_called(inputs, weights)
         self._is_frozen[id(model)] = not all(each.requires_grad for each in model.parameters())
 
-    def loader_read(self, loader: Any) -> None:
-        self._coverage.largest_batch = max(self._coverage.largest_batch, batch_size_of(loader))
+    def backward_begins(self) -> None:
+        self._coverage.add(self._coverage.with_a_backward_pass, sys._getframe())
+
+    def new_optimizer(self) -> None:
+        self._coverage.add(self._coverage.with_a_new_optimizer, sys._getframe())
 
     def other_work(self) -> None:
         self._coverage.add(self._coverage.with_other_work, sys._getframe())
 
     def warnings(self) -> Iterator[str]:
-        if lines := self._coverage.unreached(sys._getframe(), any(self._is_frozen.values())):
+        generators, hooks = suspended()
+        if lines := self._coverage.unreached(sys._getframe(), hooks, any(self._is_frozen.values())):
             yield (
                 f"There is more work at {', '.join(lines[:_MOST_NAMED])}, which was never reached "
                 "and may need more. Bring it forward with the script's arguments, or with --steps."
             )
-        if sizes := self._later_sizes():
+        if sizes := self._later_sizes(generators, hooks):
             yield (
                 f"The script goes on to other values of {', '.join(sizes[:_MOST_NAMED])}, which "
                 "may need more. Start it with the largest."
             )
 
-    def _later_sizes(self) -> list[str]:
-        generators, methods = suspended()
-        frames = [*users_frames(sys._getframe())][::-1] + generators
-        scheduled = scheduled_sizes(frames, self._dimensions)
-        return scheduled or list(growing_sizes(frames, methods, self._input_dimensions))
+    def _later_sizes(self, generators: list[FrameType], hooks: list[tuple[Any, Any]]) -> list[str]:
+        frames, coverage = [*users_frames(sys._getframe())][::-1] + generators, self._coverage
+        scheduled = scheduled_sizes(frames, self.largest, coverage.with_a_new_optimizer)
+        trained = coverage.with_a_model - coverage.with_an_evaluation
+        unrolled = set(unrolled_counts(frames, trained, coverage.with_a_backward_pass))
+        return scheduled or list(growing_sizes(frames, hooks, self.largest, unrolled))
 
     def may_evaluate(self) -> bool:
         return self._coverage.may_evaluate(sys._getframe())
@@ -93,11 +98,6 @@ class Outlook:
             and sum(each.numel() for each in _weights(model)) >= _FEWEST_WEIGHTS
         }
         return sorted(names)[:_MOST_NAMED]
-
-
-def _dimensions(tensors: list[Tensor]) -> Iterator[int]:
-    shapes = (each.shape for each in tensors if not each.is_nested)
-    return (size for shape in shapes for size in shape if type(size) is int)
 
 
 def _weights(model: Module) -> list[Tensor]:

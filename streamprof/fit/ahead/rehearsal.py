@@ -94,6 +94,7 @@ class Rehearsal(Arithmetic):
     def _running(self, loop: ast.For | ast.While, frame: FrameType, scope: Scope) -> None:
         if isinstance(loop, ast.For):
             target, source = loop.target, without_wrappers(loop.iter)
+            self.value(source, scope)  # which may make a loader
             if called_name(source) == "enumerate" and isinstance(target, ast.Tuple):
                 target = target.elts[0]
             if called_name(source) in ("range", "trange", "enumerate", "count"):

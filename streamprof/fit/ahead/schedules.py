@@ -12,10 +12,13 @@ from typing import Any
 
 from torch import Tensor
 
-from streamprof.fit.ahead.arithmetic import UNKNOWN, Scope
+from streamprof.fit.ahead.arithmetic import MOST_ITEMS, UNKNOWN, Scope, few_items
+from streamprof.fit.ahead.calls import Call
+from streamprof.fit.ahead.largest import Largest
 from streamprof.fit.ahead.rehearsal import Rehearsal
 from streamprof.fit.ahead.source import (
     SMALLEST_SIZE,
+    Line,
     Names,
     Path,
     assigned_in,
@@ -36,15 +39,23 @@ _MAKE_ITEMS = (ast.ListComp, ast.BinOp, ast.Call, ast.Tuple, ast.List)
 _NOT_OF_STAGES = ("range", "trange", "count")  # their numbers are rehearsed
 
 
-def scheduled_sizes(frames: list[FrameType], dimensions: Collection[int]) -> list[str]:
-    """Variables that hold a dimension of a model or its inputs, and that a loop sets anew."""
+def scheduled_sizes(frames: list[FrameType], largest: Largest, setups: set[Line]) -> list[str]:
+    """Variables that hold a dimension of a model or its inputs, and that a loop sets anew.
+
+    `setups` are the lines that have made an optimizer.
+    """
     found: list[str] = []
+    dimensions = largest.dimensions
     for at, frame in enumerate(frames):
         names, body = {**frame.f_globals, **locals_of(frame)}, body_of(frame.f_code)
         scope = Scope(frame.f_code, ChainMap({}, names, vars(builtins)))
         variables = [each for each in _suggested(body) if _sizes(each, names, dimensions)]
         for loop in loops_around(body, frame.f_lineno):
-            if isinstance(loop, ast.For) and _has_larger_items(loop, scope, dimensions):
+            sets_up = any((frame.f_code.co_filename, line) in setups for line in lines_of(loop))
+            if isinstance(loop, ast.For) and (
+                _has_larger_items(loop, scope, dimensions)
+                or _has_other_choices(loop, scope, largest, sets_up)
+            ):
                 variables.append(loop.target)
             counted = _set_by_a_count(loop, names)
             variables += (each for each in counted if () in _sizes(each, names, dimensions))
@@ -99,6 +110,34 @@ def _has_larger_items(loop: ast.For, scope: Scope, dimensions: Collection[int]) 
     every = (dict(numbers_in(item)) for item in islice(items, _MOST_ITEMS))
     later = dropwhile(lambda numbers: not sizes.items() <= numbers.items(), every)
     return any(numbers.get(path, 0) > size for numbers in later for path, size in sizes.items())
+
+
+def _has_other_choices(loop: ast.For, scope: Scope, largest: Largest, sets_up: bool) -> bool:
+    """Such as a loader of larger batches, or the name of another model to train."""
+    items = few_items(Rehearsal(0).value(without_wrappers(loop.iter), scope)) or []
+    if any(largest.is_exceeded_by(part) for item in items for part in _leaves(item)):
+        return True
+    made = (Call(node, scope.names) for node in ast.walk(loop.iter) if isinstance(node, ast.Call))
+    if any(call.new_batch_size() > largest.batch > 0 for call in made):
+        return True
+    if not (sets_up and items):
+        return False
+    now, last = _leaves(value_of(loop.target, scope.names)), _leaves(items[-1])
+    return any(
+        type(other) is str and one != other
+        if type(one) is str
+        else callable(one) and one is not other
+        for one, other in zip(now, last, strict=False)
+    )
+
+
+def _leaves(item: Any) -> list[Any]:
+    parts = item.values() if type(item) is dict else item if type(item) in (list, tuple) else None
+    return (
+        [item]
+        if parts is None
+        else [x for part in islice(parts, MOST_ITEMS) for x in _leaves(part)]
+    )
 
 
 def _holds_a_tensor(value: Any) -> bool:

@@ -172,5 +172,5 @@ def even_counts(call: Call) -> Tensor:
     """For `bincount`. A further bin would be a class that the script does not know."""
     values, weights, bins = call["self"], call["weights"], max(call["minlength"], 1)
     diagnostics.guess("the values in bincount: spread evenly over its least number of bins", True)
-    counts = values.numel() // bins + (torch.arange(bins) < values.numel() % bins)
+    counts: Tensor = values.numel() // bins + (torch.arange(bins) < values.numel() % bins)
     return counts if weights is None else counts.to(weights.dtype)

@@ -1,0 +1,41 @@
+"""The sizes that a run has met so far, against which later ones are held."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+
+class Largest:
+    def __init__(self) -> None:
+        self.dimensions: set[int] = set()  # of the models' weights and inputs
+        self.input_dimensions: set[int] = set()
+        self.elements = 0  # of one input
+        self.batch = 0  # of the loaders that have been read
+        self.iterators: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # with their batch sizes
+
+    def model_called(self, inputs: list[Tensor], weights: list[Tensor]) -> None:
+        inputs = [each for each in inputs if not each.is_nested]
+        self.input_dimensions.update(_dimensions(inputs))
+        self.dimensions.update(_dimensions([*inputs, *weights]))
+        self.elements = max([self.elements, *(each.numel() for each in inputs)])
+
+    def is_exceeded_by(self, value: Any) -> bool:
+        """Whether it is a loader of larger batches than any that was read, or its iterator."""
+        if issubclass(type(value), DataLoader):
+            return batch_size(value) > self.batch > 0
+        return any(x is value and size > self.batch > 0 for x, size in self.iterators.items())
+
+
+def batch_size(loader: Any) -> int:
+    """Accelerate wraps the sampler."""
+    sampler = getattr(loader, "batch_sampler", None)
+    size = getattr(getattr(sampler, "batch_sampler", sampler), "batch_size", None)
+    return size if type(size) is int else 0
+
+
+def _dimensions(tensors: list[Tensor]) -> set[int]:
+    return {size for each in tensors for size in each.shape if type(size) is int}

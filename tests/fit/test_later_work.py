@@ -1,0 +1,100 @@
+"""However a script hides work that needs more, the verdict is only "so far"."""
+
+import pytest
+
+from tests.fit.test_ahead import MODEL, says
+
+HELPERS = """
+import functools, numpy
+data, big = torch.ones(50_000, 32, dtype=torch.long), torch.ones(4096, 64, dtype=torch.long)
+small, large = DataLoader(data, 16), DataLoader(big, 4096)
+@torch.no_grad()
+def score(net, tokens): return net(tokens.cuda())
+def maybe(step):
+    if step % 1000 != 999: return
+    model(big.cuda())
+def thaw(net, step):
+    if step == 5000:
+        net.requires_grad_(True)
+class Judge:
+    def __init__(self, net): self.net = net
+    def __call__(self): self.net(big.cuda())
+class Loss(nn.Module):
+    def __init__(self): super().__init__(); self.critic = nn.Linear(32, 32)
+    def forward(self, rows, step):
+        if step >= 5000: self.critic(rows)
+class Hooks:
+    epoch = 0
+    def on_epoch_start(self):
+        if self.epoch == 5: model.requires_grad_(True)
+def fit(name):
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(9999): model(data[:16].cuda()).sum().backward(); optimizer.step()
+"""
+STEPS = """
+for step in range(10**5):
+    {before}
+    train(data[:16])
+    {after}
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "before", "after"),
+    [
+        ("", "maybe(step)", ""),
+        ("model[0].requires_grad_(False)", "thaw(model, step)", ""),
+        ("hook = functools.partial(score, model, big)", "", "if step == 999: hook()"),
+        ("judge = Judge(model)", "", "if step == 999: judge()"),
+        ("", "", "if step == 999: Judge(model)()"),
+        ("", "score(model, data[:16])", "if step == 999: score(model, big)"),
+        ("a, b = iter(small), iter(large)", "next(a if step < 3000 else b)", ""),
+        ("idle = torch.optim.Adam(nn.Linear(999, 999).cuda().parameters())", "", ""),
+        ("", "torch.ones(int(numpy.interp(step, [999, 5000], [32, 512])))", ""),
+        ("loss = Loss().cuda()", "loss(data[:16], step)", ""),
+        ("hooks = Hooks(); model[0].requires_grad_(False)", "", ""),
+    ],
+)
+def test_work_that_waits_for_a_later_step_is_owned_up_to(dry, start, before, after):
+    assert dry(MODEL, HELPERS, start, STEPS.format(before=before, after=after)).cut_short
+
+
+@pytest.mark.parametrize(
+    ("start", "before", "after"),
+    [
+        ("", "thaw(model, step)", ""),
+        ("", "score(model, data[:16])", "if step == 999: score(model, data[:8])"),
+        ("seen = 0", "seen += 16", "if step % 8 == 0: str(seen)"),
+    ],
+)
+def test_later_work_that_needs_no_more_leaves_a_plain_verdict(dry, start, before, after):
+    outcome = dry(MODEL, HELPERS, start, STEPS.format(before=before, after=after))
+    assert not outcome.cut_short, outcome.notes
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_all"),
+    [
+        ("for name in ('small', 'large'): fit(name)", False),
+        ("for seed in (1, 2): fit(seed)", True),
+        ("for rows in (small, large):\n for _ in range(99): [train(x) for x in rows]", False),
+        ("for n in range(99):\n for x in DataLoader(data, 16 << n // 30): train(x)", False),
+        (
+            "for n in range(99):\n rows = small if n < 50 else large\n for x in rows: train(x)",
+            False,
+        ),
+    ],
+)
+def test_another_model_or_loader_in_a_later_round_is_owned_up_to(dry, lines, is_all):
+    outcome = dry(MODEL, HELPERS, "del optimizer" * ("fit" in lines), lines)
+    assert says(outcome, "other values") != is_all, outcome.notes
+
+
+def test_a_rollout_that_grows_is_owned_up_to(dry):
+    outcome = dry(MODEL, """
+        for step in range(10**5):
+            state = model(torch.ones(16, dtype=torch.long).cuda())
+            for _ in range(min(2 + step // 1000, 50)): state = model[1](state)
+            state.sum().backward(); optimizer.step()
+    """)  # fmt: skip
+    assert says(outcome, "other values")
