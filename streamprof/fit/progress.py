@@ -37,12 +37,17 @@ MAX_OPERATORS_BEFORE_TRAINING = 3_000_000  # many scripts evaluate first
 MAX_SKIPS = 12  # epochs that are ended early, on the way to what follows the last
 MAX_OPERATORS_AHEAD = 60_000  # after the first of them
 MAX_ROUNDS_LEFT = 20  # of a loop that cannot be ended early, and is run to its end
+MAX_PUT_OFF = 8  # steps, after each of which there was work of a new kind
 MAX_BLIND_SKIPS = 2  # in the hope that a library evaluates after an epoch
 FEW_UNTRAINED = 0.1  # of the trainable bytes; many models have a head that they never use
 
 
 def _trainable(optimizer: Optimizer) -> list[torch.Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
+def _shapes_of(inputs: list[torch.Tensor]) -> int:
+    return hash(tuple(tensor.shape for tensor in inputs))
 
 
 class Watcher:
@@ -105,6 +110,7 @@ class Progress:
         self._skips: list[int] = []  # the operators that had run at each
         self._has_evaluated = False  # since the first
         self._capture: tuple[int, int, dict[Optimizer, int]] | None = None  # the counts before it
+        self._put_off, self._is_put_off = 0, False  # the end of the run, by new work
         self._rounds_left: int | None = None  # of a short loop that is left to end by itself
 
     def operators(self) -> int:
@@ -181,8 +187,10 @@ class Progress:
         if not is_model and not self._depth:
             return original(module, *args, **kwargs)
         if is_model:
-            self._between_passes()
-            self._model_called(module, (args, kwargs))
+            inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+            self._between_passes(lambda: self._is_new_work(module, inputs))
+            self._model_called(module, inputs)
+            del inputs
         self._depth += 1
         try:
             return original(module, *args, **kwargs)
@@ -191,13 +199,21 @@ class Progress:
             for watcher in self.watchers if is_model else ():
                 watcher.model_returned()
 
-    def _model_called(self, model: Module, arguments: Any) -> None:
+    def _is_new_work(self, model: Module, inputs: list[torch.Tensor]) -> bool:
+        """Such as the first batch of an evaluation, at which the run must not stop."""
+        if torch.is_grad_enabled():
+            seen = self._shapes.get(id(model), (0, ()))[1]
+            is_new = not self._batches_vary and _shapes_of(inputs) not in seen
+        else:
+            is_new = _shapes_of(inputs) not in self._shapes_in_inference
+        return (is_new or self._outlook.is_at_a_new_line()) and self._put_off < MAX_PUT_OFF
+
+    def _model_called(self, model: Module, inputs: list[torch.Tensor]) -> None:
         diagnostics.repeats.clear()
         self.model_calls += 1
         count_from_now(chain(model.parameters(), model.buffers()))
-        inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         self._outlook.model_called(model, inputs, self.has_stepped)
-        shapes = hash(tuple(tensor.shape for tensor in inputs))
+        shapes = _shapes_of(inputs)
         if torch.is_grad_enabled():
             first_step, seen = self._shapes.setdefault(id(model), (self.steps, set()))
             self._batches_vary |= self.steps > first_step and shapes not in seen
@@ -263,6 +279,8 @@ class Progress:
     def script_ended(self) -> None:
         """A guessed loss may pass for convergence, and a handler may swallow every failure."""
         self.finish_step()
+        for warning in self._outlook.skipped():
+            diagnostics.so_far(warning)
         is_early = not self.steps or (self.steps == 1 and diagnostics.outcome.guesses)
         if self._means_to_train and is_early:
             diagnostics.so_far(
@@ -271,9 +289,11 @@ class Progress:
                 "leave that out for the dry run."
             )
 
-    def _between_passes(self) -> None:
+    def _between_passes(self, is_new_work: Callable[[], bool] = bool) -> None:
         if self._capture is not None:
             return
+        self._is_put_off = self._limit is None and self.all_passes > 0 and is_new_work()
+        self._put_off += self._is_put_off and self._stepped and self.steps >= MIN_STEPS
         if self._stepped:
             self.finish_step()
             self._follow_a_short_loop()
@@ -305,11 +325,7 @@ class Progress:
         is_calm = now not in self._left and judge(self._left, now).verdict == "stopped"
         if steady and is_calm and has_run_enough and not self._may_be_larger:
             self._move_on()
-        elif (
-            self._rounds_left is None
-            and self.steps >= self._max_steps
-            and self.all_passes >= self._until_pass
-        ):
+        elif self.steps >= self._max_steps and not self._must_go_on:
             if growth > SLACK * gpu.peak and not self._may_be_larger:
                 diagnostics.outcome.cut_short, diagnostics.outcome.last_growth = True, growth
             # What is live between steps goes up and down with the batch.
@@ -360,6 +376,10 @@ class Progress:
         return waiting / total if waiting > FEW_UNTRAINED * total else 0
 
     @property
+    def _must_go_on(self) -> bool:
+        return self._is_put_off or self.all_passes < self._until_pass or bool(self._rounds_left)
+
+    @property
     def _may_be_larger(self) -> bool:
         return self._batches_vary and not self.has_largest_batch
 
@@ -369,19 +389,20 @@ class Progress:
 
     def _move_on(self) -> None:
         """Training is steady. What the script does after it is reached by ending its loop."""
-        if self.all_passes < self._until_pass or self._rounds_left is not None:
+        if self._must_go_on:
             return
         has_more = any(loop.has_more_to_show for loop in self._loops)
         if not self._has_evaluated and len(self._skips) < MAX_BLIND_SKIPS:
             has_more |= self._may_yet_evaluate or bool(self.unread) or self._outlook.may_evaluate()
         spent = self.operators() - self._skips[0] if self._skips else 0
         can_go_on = len(self._skips) < MAX_SKIPS and spent < MAX_OPERATORS_AHEAD
-        wants_to = has_more or any(self._outlook.warnings()) or self._outlook.larger_evaluation()
+        wants_to = any(self._outlook.warnings()) or has_more or self._outlook.larger_evaluation()
         if not (wants_to and can_go_on and any(loop.end() for loop in self._loops)):
             if wants_to and self._lets_a_short_loop_end():
                 return
             self._stop()
         self._own_up()
+        self._outlook.steps_are_skipped()
         diagnostics.outcome.is_ahead = True
         diagnostics.note("Once training was steady, its loop was ended early to run what follows.")
         self._skips.append(self.operators())
@@ -419,7 +440,7 @@ class Progress:
 
     def _stop(self) -> NoReturn:
         self._own_up()
-        for warning in (later := list(self._outlook.warnings())):
+        for warning in (later := list(self._outlook.warnings()) or list(self._outlook.skipped())):
             diagnostics.so_far(warning)
         if not later and self._may_yet_evaluate and self.all_passes and not self.has_limit:
             diagnostics.so_far(

@@ -40,6 +40,7 @@ from streamprof.fit.launch.start import start
 from streamprof.fit.libraries import (
     bitsandbytes,
     deepspeed,
+    diffusers,
     export,
     extensions,
     flash_attention,
@@ -89,6 +90,7 @@ class DryRun:
         gptqmodel.install()
         launchers.install()
         deepspeed.install()
+        diffusers.install()
         trackers.install()
         lbfgs.install()
         safetensors.install()

@@ -64,6 +64,7 @@ def test_work_that_waits_for_a_later_step_is_owned_up_to(dry, start, before, aft
     [
         ("", "thaw(model, step)", ""),
         ("", "score(model, data[:16])", "if step == 999: score(model, data[:8])"),
+        ("", "", "if step % 2:\n     torch.Generator(device='cuda')\n     score(model, data[:8])"),
         ("seen = 0", "seen += 16", "if step % 8 == 0: str(seen)"),
     ],
 )
@@ -98,3 +99,33 @@ def test_a_rollout_that_grows_is_owned_up_to(dry):
             state.sum().backward(); optimizer.step()
     """)  # fmt: skip
     assert says(outcome, "other values")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_all"),
+    [
+        ("if step == 999: score(model, big)", False),
+        ("maybe(step)", False),
+        ("torch.ones(32 if step < 999 else 512)", False),
+        ("if step == 1: score(model, big)", True),
+    ],
+)
+def test_what_skipped_steps_would_have_done_is_owned_up_to_at_the_end(dry, line, is_all):
+    loop = f"for step, tokens in enumerate(small):\n train(tokens)\n {line}"
+    assert dry(MODEL, HELPERS, loop, "score(model, data[:16])").cut_short != is_all
+
+
+def test_the_run_does_not_stop_at_the_first_batch_of_an_evaluation(dry):
+    """A loader that fetches ahead, as Accelerate's does, gives more batches after its end."""
+    outcome = dry(MODEL, HELPERS, """
+        def ahead(loader):
+            held = []
+            for tokens in loader:
+                held.append(tokens)
+                if len(held) > 1: yield held.pop(0)
+            yield from held
+        for epoch in range(99):
+            for tokens in ahead(small): train(tokens)
+            with torch.no_grad(): model(big.cuda())
+    """)  # fmt: skip
+    assert outcome.peak_bytes > 2 * 4096 * 64 * 1024 * 4

@@ -148,6 +148,12 @@ def _from(body: list[ast.stmt], line: int) -> Iterator[ast.stmt]:
             yield statement
 
 
+def rest_of_its_block(body: list[ast.stmt], line: int) -> list[ast.stmt]:
+    for block in (block for each in body for block in _blocks(each) if _has(block, line)):
+        return rest_of_its_block(block, line)
+    return [each for each in body if each.lineno > line]
+
+
 def _counts(test: ast.expr) -> bool:
     """Whether it compares something that is named as a count of steps or epochs."""
     comparisons = (node for node in ast.walk(test) if isinstance(node, ast.Compare))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,9 @@ from streamprof.fit.ahead.curricula import growing_sizes, unrolled_counts
 from streamprof.fit.ahead.first_evaluation import FirstEvaluation
 from streamprof.fit.ahead.largest import Largest
 from streamprof.fit.ahead.schedules import scheduled_sizes
-from streamprof.fit.ahead.source import users_frames
+from streamprof.fit.ahead.source import Line, users_frames
 from streamprof.fit.ahead.suspended import suspended
+from streamprof.fit.ahead.to_come import in_hooks
 from streamprof.fit.ahead.unreached import Coverage
 from streamprof.recording.torch.compat import CHILDREN
 from streamprof.recording.torch.models import instances
@@ -26,12 +28,21 @@ _MOST_NAMED = 4
 _FEWEST_WEIGHTS = 2**18  # a loss or a metric may be a module too
 
 
+class _Later(NamedTuple):
+    lines: dict[str, tuple[set[Line], ...]]  # by the name of the work that they do
+    sizes: list[str]
+    seen: tuple[int, ...]  # by then
+
+
 class Outlook:
     def __init__(self) -> None:
         self.largest = Largest()
         self._coverage = Coverage(self.largest)
         self.first_evaluation = FirstEvaluation()
         self._is_frozen: dict[int, bool] = {}  # in part, by the id of each model that has run
+        self._model: weakref.ref[Module] | None = None  # that was last trained
+        self._trained_on = self._optimizers = 0  # the most elements in a batch, and those made
+        self._latest = self._skipped = _Later({}, [], ())
 
     def model_called(self, model: Module, inputs: list[Tensor], has_stepped: bool) -> None:
         coverage = self._coverage
@@ -42,7 +53,10 @@ class Outlook:
         else:
             coverage.add(coverage.with_an_early_model, sys._getframe())
             self.first_evaluation.goes_on()
-        if not torch.is_grad_enabled():
+        if torch.is_grad_enabled():
+            self._model = weakref.ref(model)
+            self._trained_on = max(self._trained_on, sum(each.numel() for each in inputs))
+        else:
             coverage.add(coverage.with_an_evaluation, sys._getframe())
         weights = [] if id(model) in self._is_frozen else _weights(model)
         self.largest.model_called(inputs, weights)
@@ -52,23 +66,40 @@ class Outlook:
         self._coverage.add(self._coverage.with_a_backward_pass, sys._getframe())
 
     def new_optimizer(self) -> None:
+        self._optimizers += 1
         self._coverage.add(self._coverage.with_a_new_optimizer, sys._getframe())
 
     def other_work(self) -> None:
         self._coverage.add(self._coverage.with_other_work, sys._getframe())
 
+    def is_at_a_new_line(self) -> bool:
+        lines = ((x.f_code.co_filename, x.f_lineno) for x in users_frames(sys._getframe()))
+        return not self._coverage.with_a_model.issuperset(lines)
+
     def warnings(self) -> Iterator[str]:
         generators, hooks = suspended()
-        if lines := self._coverage.unreached(sys._getframe(), hooks, any(self._is_frozen.values())):
-            yield (
-                f"There is more work at {', '.join(lines[:_MOST_NAMED])}, which was never reached "
-                "and may need more. Bring it forward with the script's arguments, or with --steps."
-            )
-        if sizes := self._later_sizes(generators, hooks):
-            yield (
-                f"The script goes on to other values of {', '.join(sizes[:_MOST_NAMED])}, which "
-                "may need more. Start it with the largest."
-            )
+        is_frozen, model = any(self._is_frozen.values()), self._model and self._model()
+        actions = self._coverage.unreached(sys._getframe(), in_hooks(hooks, model), is_frozen)
+        sizes = self._later_sizes(generators, hooks)
+        self._latest = _Later(
+            {x.name: (x.links[0].lines, x.links[-1].lines) for x in actions if x.waits_for_a_step},
+            sizes,
+            self._seen(),
+        )
+        return _worded([each.name for each in actions], sizes)
+
+    def steps_are_skipped(self) -> None:
+        """What they would have done is kept in mind, since the script may now end without it."""
+        self._skipped = self._latest._replace(lines=self._skipped.lines | self._latest.lines)
+
+    def skipped(self) -> Iterator[str]:
+        lines, sizes, seen = self._skipped
+        names = [name for name, each in lines.items() if not self._coverage.have_run(each)]
+        return _worded(names, sizes if seen == self._seen() else [])
+
+    def _seen(self) -> tuple[int, ...]:
+        """It changes when training goes on with larger batches or another optimizer."""
+        return self._trained_on, self._optimizers
 
     def _later_sizes(self, generators: list[FrameType], hooks: list[tuple[Any, Any]]) -> list[str]:
         frames, coverage = [*users_frames(sys._getframe())][::-1] + generators, self._coverage
@@ -98,6 +129,19 @@ class Outlook:
             and sum(each.numel() for each in _weights(model)) >= _FEWEST_WEIGHTS
         }
         return sorted(names)[:_MOST_NAMED]
+
+
+def _worded(lines: list[str], sizes: list[str]) -> Iterator[str]:
+    if lines := list(dict.fromkeys(lines)):
+        yield (
+            f"There is more work at {', '.join(lines[:_MOST_NAMED])}, which was never reached "
+            "and may need more. Bring it forward with the script's arguments, or with --steps."
+        )
+    if sizes:
+        yield (
+            f"The script goes on to other values of {', '.join(sizes[:_MOST_NAMED])}, which "
+            "may need more. Start it with the largest."
+        )
 
 
 def _weights(model: Module) -> list[Tensor]:

@@ -50,6 +50,7 @@ class Action(NamedTuple):
     enters_a_loop: bool = False  # in another call of a function whose loop is running
     is_on_the_line: bool = False  # beside the call that is running, and has yet to run
     is_routine: bool = False  # its first link has run
+    waits_for_a_step: bool = False  # so that it may be missed if steps are skipped
 
     @property
     def name(self) -> str:
@@ -81,24 +82,40 @@ def to_come(
             for node in [part] if isinstance(part, ast.Call) else future.actions([part]):
                 for links in _with_callees(node, code, names):
                     enters = any(link.code in looping for link in links[1:])
-                    yield Action(links, is_rare, is_in_a_loop or is_routine, enters, part in beside)
+                    yield Action(
+                        links,
+                        is_rare,
+                        is_in_a_loop or is_routine,
+                        enters,
+                        part in beside,
+                        waits_for_a_step=is_in_a_loop and _turns_with_the_step(part),
+                    )
         for node in future.actions(_always(loops[0].body) if loops else ()):
             yield from _waiting(_with_callees(node, code, names))
         is_in_the_step &= not loops
         looping += [] if is_in_the_step else [code]
 
 
-def in_hooks(methods: Iterable[tuple[Any, Any]]) -> Iterator[Action]:
+def in_hooks(methods: Iterable[tuple[Any, Any]], model: Any) -> Iterator[Action]:
     """What the methods that a library calls do only from some step or epoch on."""
     for method, owner in methods:
         function = users_function(method)
         own, *others = function.__code__.co_varnames[: function.__code__.co_argcount] or ("",)
         names = {**function.__globals__, own: owner, **dict.fromkeys(others, CHANGING)}
+        names |= {name: model for name in ("model", "pl_module") if name in others}
         yield from _waiting(_inside(function.__code__, names, 1))
 
 
 def _waiting(ways: Iterable[list[Link]]) -> Iterator[Action]:
-    return (Action(links, is_routine=True) for links in ways if any(x.waits for x in links))
+    return (
+        Action(links, is_routine=True, waits_for_a_step=True)
+        for links in ways
+        if any(x.waits for x in links)
+    )
+
+
+def _turns_with_the_step(part: ast.AST) -> bool:
+    return isinstance(part, ast.If) and "epoch" not in ast.unparse(part.test)
 
 
 def _always(body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -6,14 +6,14 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
-from typing import Any
 
 from torch import Tensor
 
 from streamprof.fit.ahead.calls import Call
+from streamprof.fit.ahead.future import rest_of_its_block
 from streamprof.fit.ahead.largest import Largest
 from streamprof.fit.ahead.source import Line, body_of, lines_of, nodes_in, users_frames, value_of
-from streamprof.fit.ahead.to_come import Action, Link, in_hooks, to_come
+from streamprof.fit.ahead.to_come import Action, Link, to_come
 
 _UNFREEZES = re.compile(r".*\.(requires_grad = True|requires_grad_\((True)?\)|unfreeze\w*\(.*\))")
 
@@ -38,19 +38,24 @@ class Coverage:
             self._instructions.add((frame.f_code, frame.f_lasti))
 
     def unreached(
-        self, innermost: FrameType, hooks: Iterable[tuple[Any, Any]], has_frozen_weights: bool
-    ) -> list[str]:
+        self, innermost: FrameType, hooks: Iterable[Action], has_frozen_weights: bool
+    ) -> list[Action]:
         found = []
-        for action in (*self._to_come(innermost), *in_hooks(hooks)):
+        for action in (*self._to_come(innermost), *hooks):
             last = action.links[-1]
             if any(map(self._has_a_larger_loader, action.links)):
-                found.append(action.name)
+                found.append(action)
             elif last.call and last.call.runs_a_model():
-                found += [] if self._is_known(action) else [action.name]
-            elif self._is_new(action) and not last.lines & self.with_other_work:
+                found += [] if self._is_known(action) else [action]
+            elif self._is_new(action) and not self._was_passed(last):
                 thaws = has_frozen_weights and _UNFREEZES.fullmatch(ast.unparse(last.node))
-                found += [action.name] if thaws or (last.call and last.call.takes_memory()) else []
-        return list(dict.fromkeys(found))
+                found += [action] if thaws or (last.call and last.call.takes_memory()) else []
+        return found
+
+    def have_run(self, lines: tuple[set[Line], ...]) -> bool:
+        """Whether one of each set has."""
+        known = self.with_a_model, self.with_an_early_model, self.with_other_work
+        return all(any(each & ran for ran in known) for each in lines)
 
     def may_evaluate(self, innermost: FrameType) -> bool:
         """Even though no use of a model is in sight."""
@@ -114,6 +119,12 @@ class Coverage:
         value = link.node.value
         choices = [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
         return any(self._largest.is_exceeded_by(value_of(each, link.names)) for each in choices)
+
+    def _was_passed(self, link: Link) -> bool:
+        """A statement that needs no operator has run too, if one after it in its block has."""
+        file, line = link.code.co_filename, link.node.lineno
+        later = rest_of_its_block(body_of(link.code), line)
+        return bool(link.lines & self.with_other_work) or any(self._has_run(file, x) for x in later)
 
     def _was_called(self, code: CodeType) -> bool:
         return any(self._has_run(code.co_filename, each) for each in body_of(code))

@@ -7,6 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from streamprof.fit import diagnostics
 from streamprof.fit.patching import around, when_imported
 from streamprof.fit.progress import Loop, Progress
 
@@ -23,6 +24,13 @@ class _Fitting(Loop):
         trainer = self._trainer
         if trainer.should_stop:
             return False
+        if any(
+            each.__name__ == "BaseFinetuning" for x in trainer.callbacks for each in type(x).mro()
+        ):
+            diagnostics.so_far(
+                "A callback unfreezes more layers in a later epoch, and training them needs more. "
+                "Have it do so in the first epoch."
+            )
         trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
         trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
         return True
