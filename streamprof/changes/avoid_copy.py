@@ -9,6 +9,7 @@ from functools import partial
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
+from streamprof.events.frames import describe, is_user_frame
 from streamprof.predict.whatif.lifetimes import (
     MOMENT,
     NEVER,
@@ -75,7 +76,11 @@ class AvoidCopy(Change):
             is_alike = tensor.size in sizes or (
                 operator(tensor) in _LOADS and tensor.event.shape in recorded.parameter_shapes
             )
-            is_plain = not tensor.role and is_alike and operator(tensor) in _COPIES
+            is_plain = (
+                not tensor.role
+                and is_alike
+                and (operator(tensor) in _COPIES or _is_rebuilt(recorded, tensor))
+            )
             is_copy = is_plain or _is_converted(recorded, tensor)
             if is_copy and tensor.start <= moment < tensor.end and (line := recorded.line(tensor)):
                 by_line[line].append(tensor)
@@ -147,6 +152,19 @@ def _is_loaded(recorded: Recorded, tensor: PassTensor) -> bool:
     return operator(tensor) in _LOADS and not recorded.handling(tensor).is_local_copy
 
 
+def _is_rebuilt(recorded: Recorded, tensor: PassTensor) -> bool:
+    """A weight of a second model, which is given the state of the first and never runs."""
+    handling = recorded.handling(tensor)
+    return operator(tensor) == "empty" and handling.is_local_copy and tensor.end < NEVER
+
+
+def _built_at(recorded: Recorded, copy: PassTensor) -> str:
+    """Its innermost line outside the constructors, which have made the model itself too."""
+    shared = set(recorded.frames(recorded.of("parameter")[0]))
+    own = (frame for frame in recorded.frames(copy) if is_user_frame(frame) and frame not in shared)
+    return next((describe(frame) for frame in own if frame.name != "__init__"), recorded.line(copy))
+
+
 def _is_converted(recorded: Recorded, tensor: PassTensor) -> bool:
     """Such as a weight that is joined, cast or merged for saving, and which nothing reads later."""
     if tensor.start <= recorded.first or tensor.scope or (tensor.last_use or 0) > tensor.start + 1:
@@ -169,7 +187,8 @@ def _is_made_of(whole: tuple[int, ...], shard: tuple[int, ...]) -> bool:
 def _estimate(recorded: Recorded, job: Job, copies: PassTensors, size: str) -> Estimate | None:
     """An average of the weights, or a teacher, is read in every step, and is left alone."""
     line = recorded.line(copies[0])
-    without = partial(Estimate, partial(_without, line), line=line)
+    shown = _built_at(recorded, copies[0]) if _is_rebuilt(recorded, copies[0]) else line
+    without = partial(Estimate, partial(_without, line), line=shown)
     is_loaded = all(_is_loaded(recorded, tensor) for tensor in copies)
     older = [tensor for tensor in copies if tensor.start <= recorded.first]
     # What follows a failure is unknown, but an earlier pass would have used it.
@@ -210,7 +229,7 @@ def _estimate(recorded: Recorded, job: Job, copies: PassTensors, size: str) -> E
             why=f"That line gathers and keeps each whole weight, which takes {size} on this rank.",
             line=line,
         )
-    if any(operator(tensor) not in _COPIES for tensor in copies):
+    if any(operator(tensor) not in (*_COPIES, "empty") for tensor in copies):
         return Estimate(
             partial(_one_at_a_time, line),
             "move each converted weight off the device, or write it out, as soon as it is made",

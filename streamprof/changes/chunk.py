@@ -26,6 +26,7 @@ from streamprof.predict.whatif.lifetimes import (
 from streamprof.predict.whatif.runs import calls, computed, elements, operator
 
 _MOST_PIECES = 64
+_MOST_LINES = 3
 _FAR = 8  # times as many
 _ABOVE_THE_REST = 3  # times what any other call needs
 _WORTH_WIDENING = 0.75  # of the peak that the pieces of a narrower part leave
@@ -94,19 +95,23 @@ def _about(tensor: PassTensor) -> str:
 
 
 def _of_expressions(recorded: Recorded) -> Iterator[Estimate]:
-    by_line: dict[int | None, list[Expression]] = defaultdict(list)
+    """One edit serves all callers of a line, and one product all lines that are alike."""
+    groups: dict[str, list[Expression]] = defaultdict(list)
     for each in expressions(recorded):
-        by_line[each.large[0].event.stack].append(each)
-    for stack, found in by_line.items():
+        groups[_product(*each) or recorded.line(each.large[0])].append(each)
+    for found in groups.values():
+        stacks = {each.large[0].event.stack for each in found}
         large, result = max(found, key=lambda each: each.large[0].size)
         first, shape = large[0], large[0].event.shape or ()
         why = f"{first.event.op} makes {_about(first)}, of which only {_about(result)} is kept."
         if any(operator(tensor) in SOFTMAXES for tensor in large):
             why = f"A softmax makes a second tensor of the logits' size: {why}"
         line, kept = recorded.line(first), result.event.shape
-        if len(shape) > 2 and (product := _product(large, result)):
+        if product := _product(large, result):
             what = f"avoid the broadcast to {list(shape)} with a matrix product"
-            rewrite = partial(_as_product, stack, product.startswith(SQUARES))
+            if others := sorted({recorded.line(each.large[0]) for each in found} - {line}):
+                what += ", there and at " + ", ".join(others[:_MOST_LINES])
+            rewrite = partial(_as_product, stacks, product.startswith(SQUARES))
             yield Estimate(rewrite, what, product, why=why, line=line)
         elif not is_in_pieces(recorded, found):
             code = _in_pieces(first, CHECKPOINTED_PIECES if recorded.trains else PIECES)
@@ -117,7 +122,7 @@ def _of_expressions(recorded: Recorded) -> Iterator[Estimate]:
                     f"{code}; each returns its rows, and the reduction over rows comes last"
                 )
             what = f"work out the {list(shape)} in pieces, by rows"
-            rewrite = partial(_shrunk, stack, _pieces(first)[2])
+            rewrite = partial(_shrunk, stacks, _pieces(first)[2])
             yield Estimate(rewrite, what, code, why=why, line=line)
 
 
@@ -127,7 +132,7 @@ def _product(large: PassTensors, result: PassTensor) -> Code | None:
     is_mean = operator(result) == "mean"
     operators = (*map(operator, large), "sum" if is_mean else operator(result))
     summed = [axis for axis in range(len(shape)) if shape[:axis] + shape[axis + 1 :] == kept]
-    code = _PRODUCTS.get(operators) if summed else None
+    code = _PRODUCTS.get(operators) if summed and len(shape) > 2 else None
     if code and len(shape) - 1 not in summed:
         moved = Code(f"{code}, once their axis of {shape[summed[0]]} is moved last")
         code = _contraction(shape, summed) if code is PRODUCTS_OF_ROWS else moved
@@ -144,49 +149,61 @@ def _contraction(shape: tuple[int, ...], summed: list[int]) -> Code | None:
     return CONTRACTION.filled(axes=axes, kept=axes[: summed[0]] + axes[summed[0] + 1 :])
 
 
-def _at_line(
-    stack: int | None, recorded: Recorded, lifetimes: PassTensors
+def _at_lines(
+    stacks: set[int | None], recorded: Recorded, lifetimes: PassTensors
 ) -> tuple[list[Expression], PassTensors]:
     """With their gradients, which are blamed on the same lines and have as many elements."""
-    found = [each for each in expressions(recorded) if each.large[0].event.stack == stack]
+    found = [each for each in expressions(recorded) if each.large[0].event.stack in stacks]
     kinds = {(e.event.stack, elements(e)) for each in found for e in each.large}
     kinds |= {(each.result.event.stack, elements(each.large[0])) for each in found}
     backward = (tensor for tensor in lifetimes if tensor.role == "temporary")
     return found, [e for e in backward if (e.event.stack, elements(e)) in kinds]
 
 
-def _shrunk(
-    stack: int | None, share: float, recorded: Recorded, lifetimes: PassTensors
+def _with_operands_saved(
+    found: list[Expression], gradients: PassTensors, lifetimes: PassTensors
 ) -> PassTensors:
-    found, gradients = _at_line(stack, recorded, lifetimes)
+    """By a product or a checkpoint, in place of the intermediates."""
+    large = {tensor.start for each in found for tensor in each.large} if gradients else set()
+    return [
+        e.during(e.start, max(e.end, gradients[-1].end))
+        if e.last_use in large and e.start not in large
+        else e
+        for e in lifetimes
+    ]
+
+
+def _shrunk(
+    stacks: set[int | None], share: float, recorded: Recorded, lifetimes: PassTensors
+) -> PassTensors:
+    found, gradients = _at_lines(stacks, recorded, lifetimes)
     starts = {e.start for e in (*gradients, *(e for each in found for e in each.large))}
     after = [tensor.scaled(share) if tensor.start in starts else tensor for tensor in lifetimes]
+    after = _with_operands_saved(found, gradients, after)
+    for large, result in found:  # its pieces gather, and are then joined
+        after.append(PassTensor(round((1 - share) * result.size), large[0].start, result.start))
+        after.append(brief(max(result.size - round(share * large[-1].size), 0), result.start))
     if not gradients:
         return after
-    # What all pieces share has a gradient from each: the sum so far, and the next addend.
-    given = (e for e in lifetimes if e.role == "temporary" and e.event.stack == stack)
-    size = 2 * max((tensor.size for tensor in given if tensor.start not in starts), default=0)
-    return [*after, PassTensor(size, gradients[0].start, gradients[-1].start + MOMENT)]
+    # What all pieces share has a gradient from each, so their sum so far is there too.
+    given = [e for e in lifetimes if e.role == "temporary" and e.event.stack in stacks]
+    size = max((tensor.size for tensor in given if tensor.start not in starts), default=0)
+    return [*after, PassTensor(size, gradients[0].start, given[-1].start + MOMENT)]
 
 
 def _as_product(
-    stack: int | None, is_square: bool, recorded: Recorded, lifetimes: PassTensors
+    stacks: set[int | None], is_square: bool, recorded: Recorded, lifetimes: PassTensors
 ) -> PassTensors:
-    """A product saves only what goes into it. The expanded square has three terms."""
-    found, gradients = _at_line(stack, recorded, lifetimes)
+    """The expanded square has three terms."""
+    found, gradients = _at_lines(stacks, recorded, lifetimes)
     large = {tensor.start for each in found for tensor in each.large}
     kinds = {(*(each.result.event.shape or ()), 1) for each in found}  # the norms of a cosine
     gone = large | {tensor.start for tensor in gradients}
-    gone |= {e.start for e in lifetimes if e.event.stack == stack and e.event.shape in kinds} - {
+    gone |= {e.start for e in lifetimes if e.event.stack in stacks and e.event.shape in kinds} - {
         each.result.start for each in found
     }
     factors = [e for e in lifetimes if e.last_use in large and e.start not in gone]
-    saved = {tensor.start for tensor in factors} if gradients else set()
-    after = [
-        e.during(e.start, max(e.end, gradients[-1].end)) if e.start in saved else e
-        for e in lifetimes
-        if e.start not in gone
-    ]
+    after = _with_operands_saved(found, gradients, [e for e in lifetimes if e.start not in gone])
     if is_square:
         after += (brief(2 * each.result.size, each.result.start) for each in found)
     factor = max((tensor.size for tensor in factors), default=0)

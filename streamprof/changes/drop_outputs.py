@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
 from streamprof.events.frames import is_user_frame
 from streamprof.predict.whatif.lifetimes import (
     MOMENT,
-    NEVER,
     PassTensor,
     PassTensors,
     Recorded,
@@ -21,6 +20,7 @@ from streamprof.predict.whatif.lifetimes import (
     total,
 )
 from streamprof.predict.whatif.model_calls import model_calls
+from streamprof.predict.whatif.references import References
 from streamprof.predict.whatif.runs import is_unread_copy
 
 _FEWEST = 3
@@ -45,10 +45,8 @@ class DropOutputs(Change):
             return
         moment, peak = recorded.peak_moment, recorded.peak(recorded.lifetimes)
         sites = {_site(tensor) for each in job.passes for tensor in _outliving(each)}
-        idle = [e for e in _unread(sites, recorded) if _done(e) < moment < e.end]
-        alike = max(Counter(map(_site, idle)).values(), default=0)
-        enough = alike if recorded.is_transformers_model else len(idle)
-        if enough >= _FEWEST and total(idle) >= _LEAST_SHARE * peak:
+        idle = [e for e, end in _unread(sites, recorded).items() if end < moment < e.end]
+        if len(idle) >= _FEWEST and total(idle) >= _LEAST_SHARE * peak:
             largest = max(idle, key=lambda tensor: tensor.size)
             yield Estimate(
                 partial(_dropped, sites),
@@ -67,20 +65,36 @@ def _done(tensor: PassTensor) -> float:
     return tensor.last_use or tensor.start
 
 
-def _outliving(recorded: Recorded) -> Iterator[PassTensor]:
-    """With gradients, autograd may be what holds one, unless it is a copy that nothing used."""
+def _outliving(recorded: Recorded) -> dict[PassTensor, float]:
+    """With when each would go. With gradients, autograd may hold any but an unused copy."""
     copies = (e for e in recorded.forward if e.scope and e.phase == "forward" and is_unread_copy(e))
     own = (e for e in copies if any(map(is_user_frame, recorded.frames(e)[:1])))  # a hook's
-    yield from (tensor for tensor in own if tensor.end > recorded.backward_end)
+    found = {tensor: tensor.start for tensor in own if tensor.end > recorded.backward_end}
+    if not any(tensor.phase == "evaluation" for tensor in recorded.forward):
+        return found
+    references = References(recorded)
     for made in _single_calls(recorded):
-        last, scope = made[-1].start, made[-1].scope
-        # There, the output that holds them may go at once. Elsewhere, local variables go so too.
-        returned = last + MOMENT * (not recorded.is_transformers_model)
-        for tensor in made[:-_RESULTS]:
-            is_inner = tensor.role == "activation" and tensor.scope != scope
-            is_inner &= tensor.event.category != "kv_cache"  # which has a fix of its own
-            is_kept = _done(tensor) <= last and tensor.end > returned
-            if tensor.phase == "evaluation" and is_inner and is_kept:
+        for tensor in _kept(made):
+            found[tensor] = references.end(tensor, references.reader(tensor) or tensor)
+    return found
+
+
+def _kept(made: PassTensors) -> Iterator[PassTensor]:
+    """What outlives the call. Variables go with it too, but a loop over layers has one of each."""
+    last, by_site = made[-1], defaultdict[Site, PassTensors](list)
+    for tensor in made:
+        is_plain = (tensor.role, tensor.phase) == ("activation", "evaluation")
+        is_cached = tensor.event.category == "kv_cache"  # which has a fix of its own
+        if is_plain and not is_cached and _done(tensor) <= last.start < tensor.end:
+            by_site[_site(tensor)].append(tensor)
+    for alike in by_site.values():
+        # The next layer reads it, and so it is no skip connection.
+        is_listed = sum(_done(a) <= b.start for a, b in pairwise(alike)) >= _FEWEST
+        for tensor in alike:
+            is_inner = tensor.scope != last.scope and tensor not in made[-_RESULTS:]
+            if (is_inner and tensor.end > last.start + MOMENT) or (
+                is_listed and tensor is not last
+            ):
                 yield tensor
 
 
@@ -91,23 +105,16 @@ def _single_calls(recorded: Recorded) -> Iterator[PassTensors]:
         yield from (list(run) for _, run in groupby(call.made, lambda e: bisect(outside, e.start)))
 
 
-def _unread(sites: set[Site], recorded: Recorded) -> PassTensors:
+def _unread(sites: set[Site], recorded: Recorded) -> dict[PassTensor, float]:
     """Those of earlier calls may still be there."""
     older = (e for e in recorded.lifetimes if e.start <= recorded.first and _site(e) in sites)
-    return [*_outliving(recorded), *(e for e in older if _done(e) <= recorded.first and e.scope)]
+    left = {e: recorded.first for e in older if _done(e) <= recorded.first and e.scope}
+    return left | _outliving(recorded)
 
 
 def _dropped(sites: set[Site], recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     """A copy that nothing reads is not made at all."""
     unread = _unread(sites, recorded)
     copies = {tensor.start for tensor in unread if is_unread_copy(tensor)}
-    ends = {e.start: _done(e) + MOMENT for e in unread}
-    if recorded.is_transformers_model:  # a layer's argument stays until that layer returns
-        ends, following = {}, dict[Site, float]()
-        for tensor in sorted(unread, key=lambda each: -each.start):
-            is_older = tensor.start <= recorded.first
-            returns = following.get(_site(tensor), tensor.start if is_older else NEVER)
-            ends[tensor.start] = max(_done(tensor), returns) + MOMENT
-            following[_site(tensor)] = tensor.start
-    after = freed_by(ends, lifetimes)
+    after = freed_by({tensor.start: end for tensor, end in unread.items()}, lifetimes)
     return [e for e in after if e.end > recorded.first + MOMENT and e.start not in copies]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamprof.base.units import format_size, plural
 from streamprof.changes.engine.change import Change, Code, Estimate, Job, Script
-from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
+from streamprof.predict.whatif.lifetimes import MOMENT, PassTensor, PassTensors, Recorded
 from streamprof.predict.whatif.runs import computed, elements, is_filled, operator
 
 if TYPE_CHECKING:
@@ -80,7 +80,9 @@ def _by_hand(recorded: Recorded, softmax: PassTensor) -> Code:
     else:
         masking, note = "attn_mask=mask", "mask: None, a bias, or True where it may look"
     code = BY_HAND.filled(new=new, first=first, masking=masking)
-    return code.noting(f"{note}; pass your dropout_p and scale; each input needs four axes")
+    return code.noting(
+        f"{note}; pass your dropout_p and scale; each input needs four axes, the last contiguous"
+    )
 
 
 def _has_a_triangle(recorded: Recorded, softmax: PassTensor) -> bool:
@@ -105,14 +107,22 @@ def _softmaxes(recorded: Recorded) -> PassTensors:
         shape = tensor.event.shape or ()
         # A matrix alone may be a router's or a classifier's, whose columns are a weight's.
         is_pairs = len(shape) > 2 or (len(shape) == 2 and shape[0] == shape[1])
+        is_pairs &= len(shape) > 2 or recorded.parameter_extents.isdisjoint(shape)
         if operator(tensor) != "_softmax" or not (is_pairs and elements(tensor)):
             continue
         before, after = made[max(place - _NEAR, 0) : place], made[place + 1 : place + _NEAR]
         has_scores = any(operator(e) in _PRODUCTS and _kind(e) == _kind(tensor) for e in before)
         results = (e.event.shape or () for e in after if operator(e) in _PRODUCTS)
-        if has_scores and any(r[-2:-1] == shape[-2:-1] and r[-1] < shape[-1] for r in results):
+        if has_scores and any(_is_weighted_sum(result, shape) for result in results):
             found.append(tensor)
     return found
+
+
+def _is_weighted_sum(result: tuple[int, ...], scores: tuple[int, ...]) -> bool:
+    """A few channels for each query, which come first where the input is an image."""
+    return len(result) > 1 and any(
+        a == scores[-2] and b < scores[-1] for a, b in (result[-2:], result[:-3:-1])
+    )
 
 
 def _kind(tensor: PassTensor) -> tuple[tuple[int, ...], int]:
@@ -122,9 +132,17 @@ def _kind(tensor: PassTensor) -> tuple[tuple[int, ...], int]:
 def attention_scores(recorded: Recorded, lifetimes: PassTensors) -> set[PassTensor]:
     """With their gradients, and their means over the heads."""
     softmaxes = _softmaxes(recorded)
-    kinds = {(tensor.scope, _kind(tensor)) for tensor in softmaxes}
+    made = computed(recorded, recorded.lifetimes) if softmaxes else []
+    places = {tensor: place for place, tensor in enumerate(made)}
+    # The softmax and the dropout may be modules of their own.
+    kinds = {
+        (near.scope, _kind(near))
+        for tensor in softmaxes
+        for near in made[max(places[tensor] - _NEAR, 0) : places[tensor] + _NEAR]
+        if _kind(near) == _kind(tensor)
+    }
     squares = {square for _, (square, _) in kinds}
-    scopes = {tensor.scope for tensor in softmaxes}
+    scopes = {scope for scope, _ in kinds}
     is_causal = any(_is_causal(recorded, tensor) for tensor in softmaxes[:1])
 
     def is_score(tensor: PassTensor) -> bool:
@@ -142,6 +160,8 @@ def _is_causal(recorded: Recorded, softmax: PassTensor) -> bool:
     """Then the kernel needs no mask. Without one for padding, transformers sees to that."""
     if not recorded.is_transformers_model:
         return _has_a_triangle(recorded, softmax)
+    if (softmax.event.shape or ())[0] == 1:  # one example needs no padding
+        return True
     given = [e for e in recorded.of("input") if len(e.event.shape or ()) > 1]
     varied = (e for e in given if not is_filled(e) or recorded.handling(e).writers)
     return len({(tensor.event.stack, tensor.event.op) for tensor in varied}) < 2
@@ -185,6 +205,7 @@ def _masks(
         live = (e for e in masks if e.size and e.start < softmax.start < e.end + _NEAR)
         if mask := max(live, key=lambda tensor: tensor.size, default=None):
             size = elements(mask) * softmax.size // elements(softmax)
-            found[softmax.start] = PassTensor(size, softmax.start, softmax.end)
+            end = softmax.start + MOMENT if softmax.phase == "evaluation" else softmax.end
+            found[softmax.start] = PassTensor(size, softmax.start, end)
             found[mask.start] = mask.scaled(elements(mask) / mask.size)
     return found

@@ -16,6 +16,8 @@ from streamprof.predict.whatif.references import common
 from streamprof.predict.whatif.runs import calls
 from streamprof.predict.whatif.unused_graphs import Known, depth, ends_without_graphs, site
 
+ONLY_THEN = Code("with torch.set_grad_enabled(is_training): output = ...")
+
 
 class NoGrad(Change):
     name = "no_grad"
@@ -36,26 +38,60 @@ class NoGrad(Change):
         if total(e for e in older if site(e) in sites) > total(saved):
             return  # graphs pile up, and it is unknown here what would go with them
         if in_modules := [tensor for tensor in saved if tensor.scope] or saved:
-            path = calls(recorded, in_modules[-1])
-            for tensor in in_modules:  # down to where the calls of the model's layers part
-                if len(shared := common(path, calls(recorded, tensor))) > depth(recorded, tensor):
-                    path = shared
-            own = depth(recorded, in_modules[-1]) + 1
-            if not in_modules[-1].scope:  # that line is in the function that stands for a model
-                path = path[: max(own, len(path) - 1)]
-            path = (*path[:own], *takewhile(lambda frame: frame.name != "forward", path[own:]))
-            what = ""
-            if not job.may_have_backward and (inner := _chief_call(recorded, in_modules, path)):
-                path, what = (*path, inner), f"run all of {inner.name}() under torch.no_grad()"
-            # Training may run the inner lines too, as those of a function for the loss.
-            trained = {shared[-1] for each in job.passes for shared in each.differentiated}
-            frames = sorted(filter(is_user_frame, reversed(path)), key=trained.__contains__)
-            line = next(map(describe, frames), "")
+            what, code, line = _advice(recorded, job, in_modules)
             why = (
                 f"Autograd saves {format_size(total(saved))} for a backward pass that never comes."
             )
             rewrite = partial(_without_graphs, known._replace(unused=sites))
-            yield Estimate(rewrite, what, why=why, line=line)
+            yield Estimate(rewrite, what, code, why=why, line=line)
+
+
+def _advice(recorded: Recorded, job: Job, saved: PassTensors) -> tuple[str, Code, str]:
+    """What to run without gradients, so that it covers all of those and nothing that trains."""
+    path, what = _shared_call(recorded, saved), ""
+    trained = {shared for each in job.passes for shared in each.differentiated}
+    if not job.may_have_backward and (inner := _chief_call(recorded, saved, path)):
+        path, what = (*path, inner), f"run all of {inner.name}() under torch.no_grad()"
+    while path in trained and (inner := _chief_call(recorded, saved, path)):
+        path = (*path, inner)
+    # Training may run the inner lines too, as those of a function for the loss.
+    lines = {shared[-1] for shared in trained}
+    frames = sorted(filter(is_user_frame, reversed(path)), key=lines.__contains__)
+    line = next(map(describe, frames), "")
+    if path in trained:
+        return "switch gradients off for that call where no backward pass follows", ONLY_THEN, line
+    if (
+        not what
+        and frames
+        and frames[0] == path[-1]
+        and len(near := _lines(recorded, saved, path)) > 1
+    ):
+        what = f"run the calls in lines {', '.join(map(str, near))} under torch.no_grad()"
+    return what, NoGrad.code, line
+
+
+def _shared_call(recorded: Recorded, saved: PassTensors) -> tuple[Frame, ...]:
+    path = calls(recorded, saved[-1])
+    for tensor in saved:  # down to where the calls of the model's layers part
+        if len(shared := common(path, calls(recorded, tensor))) > depth(recorded, tensor):
+            path = shared
+    own = min(depth(recorded, saved[-1]) + 1, len(path))
+    if not saved[-1].scope:  # that line is in the function that stands for a model
+        path = path[: max(own, len(path) - 1)]
+    if path in recorded.differentiated:
+        own = 0
+    return (*path[:own], *takewhile(lambda frame: frame.name != "forward", path[own:]))
+
+
+def _lines(recorded: Recorded, saved: PassTensors, path: tuple[Frame, ...]) -> list[int]:
+    """Those of its function that call a model."""
+
+    def beside(other: tuple[Frame, ...]) -> bool:
+        last = [(frame.file, frame.name) for frame in other[len(path) - 1 : len(path)]]
+        return other[: len(path) - 1] == path[:-1] and last == [(path[-1].file, path[-1].name)]
+
+    paths = {calls(recorded, tensor) for tensor in saved}
+    return sorted({other[len(path) - 1].line for other in filter(beside, paths)})
 
 
 def _chief_call(recorded: Recorded, saved: PassTensors, path: tuple[Frame, ...]) -> Frame | None:

@@ -16,6 +16,7 @@ from streamprof.findings.leaks.retention import Retention
 from streamprof.findings.leaks.search import Search, Window
 from streamprof.findings.leaks.series import Series, by_site
 from streamprof.findings.messages import about_tensor, site_name
+from streamprof.findings.option_messages import no_grad_first
 from streamprof.findings.sites import SiteKey
 from streamprof.growth.trend import FEWEST_EVEN
 from streamprof.ledger.index import LiveIndex
@@ -205,9 +206,10 @@ def _message(finding: Finding, snapshot: Snapshot) -> Message:
         f"Without them, the peak would fall from {format_size(peak)} to about "
         f"{format_size(after)}.",
     ]
-    return Message(
+    message = Message(
         f"{format_size(finding.bytes)} ({finding.bytes / peak:.0%}) of the peak on "
         f"{finding.device} piles up, {source(finding)}",
         evidence,
         advice_for(finding) if finding.cause in _FAULTS else _REDUCE,
     )
+    return no_grad_first(message, finding, snapshot)

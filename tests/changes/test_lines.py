@@ -23,6 +23,7 @@ from streamprof.changes import (
     fused_attention,
     in_place,
     last_logits,
+    no_grad,
     sparse,
     stream_data,
     unload,
@@ -229,10 +230,10 @@ def test_a_loss_in_pieces_is_the_mean_over_the_labels_that_count(line):
     assert_close(out, F.cross_entropy(logits, labels))
 
 
-@runs(CODE["no_grad"])
+@runs(CODE["no_grad"], no_grad.ONLY_THEN)
 def test_without_gradients_the_result_is_the_same_and_has_no_graph(job, line):
     call = functools.partial(job.loss, *job.batch(1, None))
-    output = paste(line.replace("...", "call()"), call=call)["output"]
+    output = paste(line.replace("...", "call()"), call=call, is_training=False)["output"]
     assert output.grad_fn is None
     assert_close(output, call())
 

@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import re
 
 import pytest
 
@@ -96,6 +97,11 @@ FORMS = {
     "near_causes.py losses_added_in_place": "backward_each",
     "near_causes.py targets_before_the_call": "one_hot",
     "near_causes.py model_for_each_fold": "unload",
+    "near_causes.py one_line_for_both_phases": "no_grad",
+    "near_causes.py two_models_after_training": "no_grad",
+    "near_causes.py softmax_as_a_module": "fused_attention",
+    "near_causes.py distances_for_three_callers": "chunk",
+    "near_causes.py rebuilt_for_saving": "avoid_copy",
     "reports.py person_search": "no_grad",
     "reports.py encoders_after_their_work": "unload",
     "reports.py restored_by_a_trainer": "avoid_copy",
@@ -175,6 +181,7 @@ LOOKALIKES = [
         "rounds_without_a_cycle",
         "both_versions_compared",
         "long_formula",
+        "router",
         "repeated_and_flattened",
         "tokens_of_a_generation",
     )
@@ -417,10 +424,23 @@ def test_no_grad_is_advised_first_at_a_call_that_training_does_not_share(logs, n
     assert snapshot.findings[0].advice.partition(". ")[0].endswith("under torch.no_grad()")
 
 
+def test_no_grad_covers_each_model_and_no_training(logs):
+    both, two = (
+        device_of(logs[f"near_causes.py {name}"]).options[0]
+        for name in ("one_line_for_both_phases", "two_models_after_training")
+    )
+    assert "set_grad_enabled(is_training)" in both.code[0]
+    file, number = two.line.split()[0].rsplit(":", 1)
+    first, second = map(int, re.findall(r"\d+", two.what))
+    assert int(number) in (first, second)
+    assert "encoder(" in linecache.getline(file, first)
+    assert "head(" in linecache.getline(file, second)
+
+
 @pytest.mark.parametrize("name", OTHER_BATCHES)
 def test_the_batch_outside_training_is_the_one_to_lower(logs, name):
     whole, half = (device_of(logs[f"reports.py {name}{f}"]) for f in ("", " --fixed"))
-    first = whole.options[0]
+    first = next(each for each in whole.options if each.change == "batch")
     assert OTHER_BATCHES[name] in first.what
     assert first.peak_after == pytest.approx(half.peak.bytes, rel=0.1)
 

@@ -3,7 +3,8 @@
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, format_time, plural
 from streamprof.findings.diagnosis import Message
-from streamprof.findings.messages import about_tensor, called_from, cause_lines, site_name
+from streamprof.findings.messages import about_tensor, called_from, site_name
+from streamprof.findings.option_messages import no_grad_first
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.findings import Finding, Growth
 
@@ -20,7 +21,7 @@ _ADVICE = {
     "many_sites": "Many sites that leak together suggest a kept autograd graph: detach the loss or "
     "output that you store or add up, as in total += loss.item().",
     "replaced": "A tensor here is replaced by a larger one again and again, as by torch.cat: cap "
-    "its length, or move it off the device.",
+    "its length, fill one that is made beforehand, or move it off the device.",
     "trainer": "Give Trainer a preprocess_logits_for_metrics that returns only what the metric "
     "needs, such as logits.argmax(-1), or set batch_eval_metrics=True. On a GPU, "
     "eval_accumulation_steps=1 moves the pile to the host.",
@@ -87,11 +88,7 @@ def leak_message(finding: Finding, snapshot: Snapshot) -> Message:
     if finding.cause == "hook" and device and _peaks_after_training(device):
         keeper = shorten(finding.keeper or "", _WIDTH)
         return Message(title, evidence, _ADVICE["hook_in_evaluation"].format(keeper=keeper))
-    fixes = [o for o in device.options[:1] if o.change == "no_grad"] if device else []
-    if finding.cause in ("many_sites", "graph") and fixes:
-        advice = f"First {fixes[0].what}. Or else: {advice_for(finding)}"
-        return Message(title, [*cause_lines(fixes), *evidence], advice)
-    return Message(title, evidence, advice_for(finding))
+    return no_grad_first(Message(title, evidence, advice_for(finding)), finding, snapshot)
 
 
 def _peaks_after_training(device: Device) -> bool:

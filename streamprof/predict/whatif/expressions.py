@@ -28,7 +28,7 @@ def expressions(recorded: Recorded) -> Iterator[Expression]:
     """Large tensors in a row, in one scope, of which a reduction leaves little."""
     made = computed(recorded, recorded.lifetimes)
     least = _LEAST_SHARE * recorded.peak(recorded.lifetimes)
-    done = -1
+    done, explained = -1, set[PassTensor]()
     for place, first in enumerate(made):
         if place <= done or first.size < least or recorded.is_like_a_weight(first):
             continue
@@ -39,22 +39,33 @@ def expressions(recorded: Recorded) -> Iterator[Expression]:
         if operator(first) in SOFTMAXES:
             if recorded.trains:  # the gradient of the logits would be whole all the same
                 continue
-        elif any(_FAR * elements(e) > elements(first) for e in made[:place] if e.end > first.start):
+        elif any(_may_go_into(e, first) for e in made[:place] if e not in explained):
             continue
         large, last = [*_lead_up(made, place), first], place
         for ahead in range(place + 1, len(made)):
             tensor = made[ahead]
             is_over = all(each.end < tensor.start for each in large)
+            # In training the earlier ones are saved, and so do not show where it ends.
+            is_summed = tensor.start == large[-1].last_use and operator(tensor) in _REDUCTIONS
+            is_over |= recorded.trains and is_summed
             if is_over or tensor.scope != first.scope or ahead > last + _GAP:
                 break
             if 2 * elements(tensor) > elements(first):
                 large, last = [*large, tensor], ahead
         result = made[last + 1] if last + 1 < len(made) else first
-        is_reduced = operator(result) in _REDUCTIONS and _FAR * elements(result) <= elements(first)
+        # Points in a plane have only two coordinates to their distance.
+        far = 2 if operator(first) == "sub" and len(first.event.shape or ()) > 2 else _FAR
+        is_reduced = operator(result) in _REDUCTIONS and far * elements(result) <= elements(first)
         is_loss = recorded.trains and any(operator(tensor) in SOFTMAXES for tensor in large)
         if is_reduced and result.scope == first.scope and not is_loss and rows_of(first) > 1:
-            done = last
+            done = last + 1
+            explained.update(large)
             yield Expression(large, result)
+
+
+def _may_go_into(earlier: PassTensor, tensor: PassTensor) -> bool:
+    """It is still there, and is not far smaller."""
+    return earlier.end > tensor.start and _FAR * elements(earlier) > elements(tensor)
 
 
 def _lead_up(made: PassTensors, place: int) -> PassTensors:

@@ -65,7 +65,11 @@ class References:
     def _in_modules(self, tensor: PassTensor, reader: PassTensor) -> float:
         """An argument stays until the module that it was given to returns."""
         lasts, shared = self._module_ends[reader.start], self._shared_modules(tensor, reader)
-        return lasts[shared] if shared < len(lasts) else reader.start
+        end = lasts[shared] if shared < len(lasts) else reader.start
+        if tensor.scope or not (depth := len(common(self._code(tensor), self._code(reader)))):
+            return end
+        # Two models that run in a row look like one, but for the lines that call them.
+        return min(end, self._code_ends[reader.start][(depth - 1) | 1])
 
     def _shared_modules(self, tensor: PassTensor, reader: PassTensor) -> int:
         """Keys and values stay in the cache of transformers, with or without a graph."""
@@ -83,11 +87,13 @@ class References:
 
     def _is_overwritten(self, tensor: PassTensor, reader: PassTensor, line: int) -> bool:
         """In a model, what only the next line reads mostly has that line's name: x = f(x)."""
-        if tensor.start not in self._at:
+        if not (tensor.scope and reader.scope and tensor.start in self._at):
             return False
+        made, read = self._code(tensor)[line], self._code(reader)[line]
+        if isinstance(made, int) and isinstance(read, int) and read < made:  # in the next layer
+            return True
         following = self._code_ends.get(self._code_ends[tensor.start][line] + 1, ())
-        is_next = line < len(following) and reader.start <= following[line]
-        return is_next and bool(tensor.scope and reader.scope)
+        return line < len(following) and reader.start <= following[line]
 
     def _replacement(self, tensor: PassTensor, reader: PassTensor) -> float:
         """In a loop, its name goes to the next tensor that is made or read in the same way."""

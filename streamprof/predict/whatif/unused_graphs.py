@@ -43,7 +43,6 @@ def ends_without_graphs(recorded: Recorded, known: Known) -> dict[PassTensor, fl
     references = References(recorded)
     examples = {tensor.event.stack: tensor for tensor in references.born}
     paths = {stack: calls(recorded, e)[: depth(recorded, e) + 1] for stack, e in examples.items()}
-    paths = {stack: path for stack, path in paths.items() if path not in recorded.differentiated}
     readers = dict(_last_read_on(paths, recorded, references))
     saved = _saved_between_layers(recorded, references.born, paths)
     for tensor, reader in readers.items():
@@ -76,6 +75,9 @@ def _last_read_on(
         reader = references.reader(tensor)
         if reader is None or reader.phase == "evaluation" or not paths.get(reader.event.stack):
             continue
+        # A line that trains may evaluate too, and then its graph goes before any backward pass.
+        if paths[reader.event.stack] in recorded.differentiated and tensor.end >= recorded.turn:
+            continue
         if tensor.role not in ("activation", "input") or references.is_result(tensor):
             continue
         # A hook's copy is held by the hook. A layer's own is saved before it is overwritten.
@@ -88,7 +90,7 @@ def _saved_between_layers(
 ) -> dict[Path, PassTensors]:
     """In a function that calls layers, one line's results go together, long after their use."""
     born = [e for e in born if e.phase == "forward" and e.event.stack in paths]
-    with_layers = {paths[tensor.event.stack] for tensor in born if tensor.scope}
+    with_layers = {paths[e.event.stack] for e in born if e.scope} - recorded.differentiated
     alike: dict[tuple[int | None, str | None, float], PassTensors] = defaultdict(list)
     for tensor in born:
         is_inside = len(recorded.frames(tensor)) > len(paths[tensor.event.stack])

@@ -837,7 +837,7 @@ def scores_in_inference_mode():
     model, ids = nn.Sequential(nn.Embedding(2000, 8), nn.Linear(8, 2000)), torch.ones(16, 32).long()
     with torch.inference_mode():
         logits = model(ids)
-        list(map(picked, logits.split(1), ids.split(1))) if FIXED else picked(logits, ids)
+        torch.cat([*map(picked, logits.split(1), ids.split(1))]) if FIXED else picked(logits, ids)
 
 
 def nearest_centers():
@@ -932,6 +932,69 @@ def tokens_of_a_generation():
             state = model(state)
             tokens.append(state.argmax(1))
     torch.stack(tokens)
+
+
+def one_line_for_both_phases():
+    model = mlp(64)
+    for _ in range(2):
+        for is_training, rows in ((True, 64), (False, 2048), (False, 2048)):
+            with torch.set_grad_enabled(is_training or not FIXED):
+                loss = model(torch.rand(rows, 64)).mean()
+            if is_training:
+                loss.backward()
+
+
+def two_models_after_training():
+    encoder, head = mlp(64), mlp(64)
+    train(encoder, lambda _: encoder(torch.rand(8, 64)).mean(), 1)
+    with torch.set_grad_enabled(not FIXED):
+        features = encoder(torch.rand(2048, 64))
+        head(features)
+
+
+def softmax_as_a_module():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.attend = nn.Linear(16, 48), nn.Softmax(-1)
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).chunk(3, -1)
+            return F.scaled_dot_product_attention(q, k, v) if FIXED else self.attend(q @ k.mT) @ v
+
+    model = nn.Sequential(Block(), Block())
+    train(model, lambda _: model(torch.rand(1, 2, 512, 16)).square().mean())
+
+
+def distances_for_three_callers():
+    def kernel(a, b):
+        if FIXED:
+            return (2 * a @ b.mT - a.square().sum(-1)[:, None] - b.square().sum(-1)).exp().mean()
+        return (-(a[:, None] - b).square().sum(-1)).exp().mean()
+
+    def loss_of(_):
+        x, y = model(torch.rand(100, 512)), model(torch.rand(100, 512))
+        within = kernel(x, x)
+        within = within + kernel(y, y)
+        return within - 2 * kernel(x, y)
+
+    train(model := nn.Linear(512, 64), loss_of)
+
+
+def rebuilt_for_saving():
+    model = mlp().requires_grad_(False).append(nn.Linear(512, 1))
+    train(model, lambda _: model(torch.rand(4, 512)).mean())
+    other = model if FIXED else mlp().append(nn.Linear(512, 1))
+    other.load_state_dict(model.state_dict())
+    torch.save(other.state_dict(), io.BytesIO())
+
+
+def router():
+    """Its scores are square by chance."""
+    model = nn.Sequential(
+        nn.Linear(8, 512, bias=False), nn.Softmax(-1), nn.Linear(512, 8, bias=False)
+    )
+    train(model, lambda _: model(torch.rand(512, 8)).mean())
 
 
 globals()[sys.argv[1]]()
