@@ -9,6 +9,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from itertools import takewhile
 from typing import TypeVar
 
@@ -28,11 +29,18 @@ class References:
         self._at = {tensor.start: tensor for tensor in born}
         self._nestings: dict[int | None, Nesting] = {}
         self._module_ends = _last_births(born, _modules)
-        self._code_ends = _last_births(born, self._code)
-        self._alike: dict[Hashable, list[float]] = defaultdict(list)
-        for tensor in born:
+
+    @cached_property
+    def _code_ends(self) -> dict[float, tuple[float, ...]]:
+        return _last_births(self.born, self._code)
+
+    @cached_property
+    def _alike(self) -> dict[Hashable, list[float]]:
+        births: dict[Hashable, list[float]] = defaultdict(list)
+        for tensor in self.born:
             for kind in self._kinds(tensor):
-                self._alike[kind].append(tensor.start)
+                births[kind].append(tensor.start)
+        return births
 
     def reader(self, tensor: PassTensor) -> PassTensor | None:
         """The result of its last use in the forward computation. What is only saved has none."""

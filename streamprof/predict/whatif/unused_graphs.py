@@ -49,9 +49,11 @@ def ends_without_graphs(recorded: Recorded, known: Known) -> dict[PassTensor, fl
         if references.outlives_its_module(tensor, reader):
             saved[paths[reader.event.stack]].append(tensor)
     unused = {path for path, each in saved.items() if _is_unused(recorded, each, known)}
+    if not unused:
+        return {}
     # All that a graph holds goes at one moment, whichever line has made it.
     drops = {tensor.end for path in unused for tensor in saved[path]}
-    begins = min((tensor.start for path in unused for tensor in saved[path]), default=NEVER)
+    begins = min((tensor.start for path in unused for tensor in saved[path]))
     ends = {
         tensor: references.end(tensor, reader)
         for tensor, reader in readers.items()
@@ -71,12 +73,13 @@ def _last_read_on(
     paths: dict[int | None, Path], recorded: Recorded, references: References
 ) -> Iterator[tuple[PassTensor, PassTensor]]:
     """Those that autograd may have saved there, each with the result of its last use."""
+    trained = {stack for stack, path in paths.items() if path in recorded.differentiated}
     for tensor in recorded.lifetimes:
         reader = references.reader(tensor)
         if reader is None or reader.phase == "evaluation" or not paths.get(reader.event.stack):
             continue
         # A line that trains may evaluate too, and then its graph goes before any backward pass.
-        if paths[reader.event.stack] in recorded.differentiated and tensor.end >= recorded.turn:
+        if reader.event.stack in trained and tensor.end >= recorded.turn:
             continue
         if tensor.role not in ("activation", "input") or references.is_result(tensor):
             continue
@@ -90,7 +93,8 @@ def _saved_between_layers(
 ) -> dict[Path, PassTensors]:
     """In a function that calls layers, one line's results go together, long after their use."""
     born = [e for e in born if e.phase == "forward" and e.event.stack in paths]
-    with_layers = {paths[e.event.stack] for e in born if e.scope} - recorded.differentiated
+    stacks = {tensor.event.stack for tensor in born if tensor.scope}
+    with_layers = {paths[stack] for stack in stacks} - recorded.differentiated
     alike: dict[tuple[int | None, str | None, float], PassTensors] = defaultdict(list)
     for tensor in born:
         is_inside = len(recorded.frames(tensor)) > len(paths[tensor.event.stack])
