@@ -244,7 +244,7 @@ def _of_a_call(recorded: Recorded) -> Iterator[Estimate]:
     """A part of inference, such as a decoder, that needs far more than all other parts."""
     made, moment = computed(recorded, recorded.lifetimes), recorded.peak_moment
     top = next((tensor for tensor in made if tensor.start == moment), None)
-    if recorded.trains or top is None or recorded.of("kv_cache"):
+    if recorded.trains or top is None or any(e.event.category == "kv_cache" for e in made):
         return
     whole = calls(recorded, top)
     for depth in range(1, len(whole) + 1):

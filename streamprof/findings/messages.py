@@ -4,7 +4,9 @@ from operator import itemgetter
 
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size
+from streamprof.findings.diagnosis import Message
 from streamprof.snapshot import Snapshot
+from streamprof.snapshot.findings import Finding
 from streamprof.snapshot.holdings import ATTRIBUTIONS, Holdings, TensorInfo
 from streamprof.snapshot.options import Option
 from streamprof.snapshot.places import place
@@ -78,3 +80,13 @@ def when(snapshot: Snapshot, t: int, step: int | None, scope: str, line: str = "
 def cause_lines(options: list[Option]) -> list[str]:
     singles = (option for option in options if option.why and "+" not in option.change)
     return [f"At {option.line}: {option.why}" if option.line else option.why for option in singles]
+
+
+def no_grad_first(message: Message, finding: Finding, snapshot: Snapshot) -> Message:
+    """A graph that no backward pass uses is better not built than cut off."""
+    device = snapshot.devices.get(finding.device)
+    fixes = [each for each in device.options[:1] if each.change == "no_grad"] if device else []
+    if finding.cause not in ("many_sites", "graph") or not fixes:
+        return message
+    advice = f"First {fixes[0].what}. Or else: {message.advice}"
+    return Message(message.title, [*cause_lines(fixes), *message.evidence], advice)

@@ -2,10 +2,7 @@
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.ranking import will_do
-from streamprof.findings.diagnosis import Message
 from streamprof.findings.messages import cause_lines
-from streamprof.snapshot import Snapshot
-from streamprof.snapshot.findings import Finding
 from streamprof.snapshot.options import Option
 
 
@@ -42,13 +39,3 @@ def option_advice(options: list[Option]) -> str:
     if best.at_least:
         advice += " The rest of the step may need more, which streamprof fit would show."
     return advice
-
-
-def no_grad_first(message: Message, finding: Finding, snapshot: Snapshot) -> Message:
-    """A graph that no backward pass uses is better not built than cut off."""
-    device = snapshot.devices.get(finding.device)
-    fixes = [each for each in device.options[:1] if each.change == "no_grad"] if device else []
-    if finding.cause not in ("many_sites", "graph") or not fixes:
-        return message
-    advice = f"First {fixes[0].what}. Or else: {message.advice}"
-    return Message(message.title, [*cause_lines(fixes), *message.evidence], advice)

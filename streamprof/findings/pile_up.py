@@ -15,8 +15,7 @@ from streamprof.findings.leaks.retainers import Retainers
 from streamprof.findings.leaks.retention import Retention
 from streamprof.findings.leaks.search import Search, Window
 from streamprof.findings.leaks.series import Series, by_site
-from streamprof.findings.messages import about_tensor, site_name
-from streamprof.findings.option_messages import no_grad_first
+from streamprof.findings.messages import about_tensor, no_grad_first, site_name
 from streamprof.findings.sites import SiteKey
 from streamprof.growth.trend import FEWEST_EVEN
 from streamprof.ledger.index import LiveIndex

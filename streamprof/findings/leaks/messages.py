@@ -3,8 +3,7 @@
 from streamprof.base.text import shorten
 from streamprof.base.units import format_size, format_time, plural
 from streamprof.findings.diagnosis import Message
-from streamprof.findings.messages import about_tensor, called_from, site_name
-from streamprof.findings.option_messages import no_grad_first
+from streamprof.findings.messages import about_tensor, called_from, no_grad_first, site_name
 from streamprof.snapshot import Device, Snapshot
 from streamprof.snapshot.findings import Finding, Growth
 
