@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from streamprof.predict.whatif.lifetimes import MOMENT, NEVER, PassTensor, PassTensors, Recorded
-from streamprof.predict.whatif.runs import calls
+from streamprof.predict.whatif.runs import calls, is_unread_copy
 
 T = TypeVar("T")
 Nesting = tuple[Hashable, ...]  # the outermost first
@@ -48,15 +48,16 @@ class References:
 
     def is_result(self, tensor: PassTensor) -> bool:
         """Nothing reads it, and no module drops it, so the program wants it for itself."""
-        if self.reader(tensor) is not tensor:
+        if self.reader(tensor) is not tensor or self.is_backup(tensor):
             return False
         return not tensor.scope or self._module_ends[tensor.start][0] == tensor.start
 
-    def is_in_an_expression(self, tensor: PassTensor) -> bool:
-        """Whether its line made the tensor before it too, in the same module."""
-        before = self._at.get(tensor.start - 1, PassTensor(0, 0, 0))
-        return (before.event.stack, before.scope) == (tensor.event.stack, tensor.scope) and (
-            before.event.op != tensor.event.op
+    def is_backup(self, tensor: PassTensor) -> bool:
+        """Autograd copies an operand that is overwritten. A hook's copy has a line of its own."""
+        before = self._at.get(tensor.start - 1, tensor)
+        is_same_place = (before.event.stack, before.scope) == (tensor.event.stack, tensor.scope)
+        return (
+            is_unread_copy(tensor) and bool(tensor.scope) and is_same_place and before is not tensor
         )
 
     def outlives_its_module(self, tensor: PassTensor, reader: PassTensor) -> bool:

@@ -53,7 +53,7 @@ def ends_without_graphs(recorded: Recorded, known: Known) -> dict[PassTensor, fl
         return {}
     # All that a graph holds goes at one moment, whichever line has made it.
     drops = {tensor.end for path in unused for tensor in saved[path]}
-    begins = min((tensor.start for path in unused for tensor in saved[path]))
+    begins = min(tensor.start for path in unused for tensor in saved[path])
     ends = {
         tensor: references.end(tensor, reader)
         for tensor, reader in readers.items()
@@ -83,8 +83,7 @@ def _last_read_on(
             continue
         if tensor.role not in ("activation", "input") or references.is_result(tensor):
             continue
-        # A hook's copy is held by the hook. A layer's own is saved before it is overwritten.
-        if not is_unread_copy(tensor) or references.is_in_an_expression(tensor):
+        if not is_unread_copy(tensor) or references.is_backup(tensor):
             yield tensor, reader
 
 
