@@ -67,7 +67,7 @@ def guess(what: str, changes_size: bool = False, line: str | None = None) -> Non
     if not changes_size:
         repeats[line] += 1
         if repeats[line] >= MAX_REPEATS:
-            give_up("in a loop that waits for a value")
+            give_up("in a loop that reads very many guessed values")
 
 
 def give_up(when: str) -> NoReturn:

@@ -125,6 +125,10 @@ class Progress:
         return self._stepped or self.steps > 0
 
     @property
+    def shapes_in_inference(self) -> int:
+        return len(self._shapes_in_inference)
+
+    @property
     def may_skip_batches(self) -> bool:
         return diagnostics.outcome.is_ahead or self._evaluations > 0
 
@@ -441,6 +445,8 @@ class Progress:
     def _stop(self) -> NoReturn:
         self._own_up()
         for warning in (later := list(self._outlook.warnings()) or list(self._outlook.skipped())):
+            diagnostics.so_far(warning)
+        for warning in self._outlook.hoards():
             diagnostics.so_far(warning)
         if not later and self._may_yet_evaluate and self.all_passes and not self.has_limit:
             diagnostics.so_far(

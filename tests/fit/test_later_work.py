@@ -51,6 +51,10 @@ for step in range(10**5):
         ("a, b = iter(small), iter(large)", "next(a if step < 3000 else b)", ""),
         ("idle = torch.optim.Adam(nn.Linear(999, 999).cuda().parameters())", "", ""),
         ("", "torch.ones(int(numpy.interp(step, [999, 5000], [32, 512])))", ""),
+        ("kept = []", "", "if step % 100 == 0: kept.append(torch.ones(2**20).cuda())"),
+        ("table = torch.ones(999, 8).cuda()", "", "if step == 999: near = table @ table.T"),
+        ("", "", "if step == 999: torch.load('best.pt', map_location='cuda')"),
+        ("", "", "if step == 999: best = [each.clone() for each in model.parameters()]"),
         ("loss = Loss().cuda()", "loss(data[:16], step)", ""),
         ("hooks = Hooks(); model[0].requires_grad_(False)", "", ""),
     ],
@@ -65,6 +69,7 @@ def test_work_that_waits_for_a_later_step_is_owned_up_to(dry, start, before, aft
         ("", "thaw(model, step)", ""),
         ("", "score(model, data[:16])", "if step == 999: score(model, data[:8])"),
         ("", "", "if step % 2:\n     torch.Generator(device='cuda')\n     score(model, data[:8])"),
+        ("kept = []", "", "if step % 100 == 0: kept.append(torch.ones(2**20).cuda()); kept.pop()"),
         ("seen = 0", "seen += 16", "if step % 8 == 0: str(seen)"),
     ],
 )
@@ -77,6 +82,8 @@ def test_later_work_that_needs_no_more_leaves_a_plain_verdict(dry, start, before
     ("lines", "is_all"),
     [
         ("for name in ('small', 'large'): fit(name)", False),
+        ("for bs in (1, 512):\n for _ in range(999): train(data[:bs])", False),
+        ("bs = 4\nwhile bs < 999:\n for _ in range(999): train(data[:bs])\n bs *= 2", False),
         ("for seed in (1, 2): fit(seed)", True),
         ("for rows in (small, large):\n for _ in range(99): [train(x) for x in rows]", False),
         ("for n in range(99):\n for x in DataLoader(data, 16 << n // 30): train(x)", False),
@@ -129,3 +136,18 @@ def test_the_run_does_not_stop_at_the_first_batch_of_an_evaluation(dry):
             with torch.no_grad(): model(big.cuda())
     """)  # fmt: skip
     assert outcome.peak_bytes > 2 * 4096 * 64 * 1024 * 4
+
+
+def test_an_evaluation_in_a_finally_block_is_owned_up_to(dry):
+    script = "try:\n for _ in range(9999): train(data[:16])\nfinally:\n score(model, big)"
+    assert dry(MODEL, HELPERS, script).cut_short
+
+
+def test_an_evaluation_on_a_stream_of_many_shapes_is_only_so_far(dry):
+    outcome = dry(MODEL, HELPERS, """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self): return (data[: 1 + n % 99] for n in range(999))
+        for tokens in small: train(tokens)
+        for tokens in DataLoader(Stream()): score(model, tokens)
+    """)  # fmt: skip
+    assert says(outcome, "among those that were skipped")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
 from streamprof.fit.ahead.source import Names, body_of, nodes_in, users_function, value_of
@@ -25,6 +26,8 @@ _RUNS_A_MODEL = re.compile(
     r"forward|generate|sample|predict|infer|encode|decode|evaluat|valid|test"
 )
 _LEAVES_A_MODEL = re.compile(r"save|log|print|push|upload|state|unwrap|watch|count|clip|update")
+_PRODUCTS = ("cdist", "pdist", "mm", "matmul", "einsum")  # whose results may be quadratic
+_CLONES_WEIGHTS = re.compile(r"\.clone\(\).* for .*(state_dict|parameters)\(\)")
 _TRAINS = ("train", "fit")  # as methods of a library's trainer
 _BEFORE_AN_EVALUATION = ("eval", "no_grad", "inference_mode", "from_pretrained", "generate")
 
@@ -107,12 +110,18 @@ class Call:
             return True
         if callee is torch.autograd.grad or (type(callee) is type and Optimizer in callee.__mro__):
             return True
+        if callee is AveragedModel or (self._name == "double" and _is_model(self._owner)):
+            return True
+        if self._name in _PRODUCTS and any(map(_is_on_a_gpu, [self._owner, *self.given])):
+            return True
         if self._name == "deepcopy":
             parts = (x for x in nodes_in(self._node.args) if isinstance(x, ast.expr))
             return any(_is_model(value_of(part, self._names)) for part in parts)
         if ast.unparse(self._node).startswith("torch.tensor("):  # a few numbers, as for a log
             return False
-        places = [each.value for each in self._node.keywords if each.arg == "device"]
+        places = [
+            each.value for each in self._node.keywords if each.arg in ("device", "map_location")
+        ]
         places += self._node.args[:1] if self._name == "to" else []
         return self._name == "cuda" or any(_is_gpu(place, self._names) for place in places)
 
@@ -130,6 +139,18 @@ class Call:
 
 def _is_model(value: Any) -> bool:
     return issubclass(type(value), Module) and next(value.parameters(), None) is not None
+
+
+def assignment_takes_memory(node: ast.Assign, names: Names) -> bool:
+    """As a clone of a model's weights does, or a product of tensors that are on the GPU."""
+    if _CLONES_WEIGHTS.search(text := ast.unparse(node)):
+        return "cpu" not in text
+    products = (x for x in ast.walk(node) if isinstance(x, ast.BinOp) and type(x.op) is ast.MatMult)
+    return any(_is_on_a_gpu(value_of(each.left, names)) for each in products)
+
+
+def _is_on_a_gpu(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and value.is_cuda
 
 
 def is_flag(value: Any) -> bool:

@@ -14,6 +14,7 @@ from streamprof.fit.ahead.source import (
     Line,
     body_of,
     called_name,
+    is_named_as_a_size,
     lines_of,
     loops_around,
     nodes_in,
@@ -44,7 +45,9 @@ def growing_sizes(
         # An offset into the data may equal a dimension by chance, but not for two steps.
         steady = set(_numbers(value)) & set(_numbers(before.values.get(place)))
         is_a_count = place[1] in unrolled
-        if found := {at: n for at, n in steady if is_a_count or n in dimensions}:
+        is_named = isinstance(place[1], ast.Name) and is_named_as_a_size(place[1].id)
+        known = largest.input_dimensions if is_named else dimensions
+        if found := {at: n for at, n in steady if is_a_count or n in known}:
             sizes[place] = found
     for later in map(rehearsed, _LATER):
         grown = [

@@ -73,7 +73,7 @@ class Future:
                 for block in _blocks(statement):
                     if _has(block, line):
                         yield from self._after(block, inside, has_run)
-                    elif _may_turn(statement, changing):
+                    elif _may_turn(statement, changing) or _follows(statement, block, line):
                         yield from block
             elif changing:
                 yield from self._in_a_loop(statement, changing, statement.lineno > line, has_run)
@@ -152,6 +152,15 @@ def rest_of_its_block(body: list[ast.stmt], line: int) -> list[ast.stmt]:
     for block in (block for each in body for block in _blocks(each) if _has(block, line)):
         return rest_of_its_block(block, line)
     return [each for each in body if each.lineno > line]
+
+
+def _follows(statement: ast.stmt, block: list[ast.stmt], line: int) -> bool:
+    """As `finally` does, or the `else` of a loop."""
+    return (
+        not isinstance(statement, ast.If)
+        and block is not vars(statement)["body"]
+        and block[0].lineno > line
+    )
 
 
 def _counts(test: ast.expr) -> bool:

@@ -45,6 +45,7 @@ class Epoch(Loop):
             isinstance(sampler, Sized) or isinstance(self._dataset, IterableDataset)
         )
         self._is_over, self._batch_size = False, batch_size(loader)
+        self._shapes, self._gives_the_largest = 0, False
         self._gathered: torch.Tensor | None = None
         self._started_by = _users_calls()[:1]
 
@@ -81,7 +82,7 @@ class Epoch(Loop):
             return
         largest = [sizes.with_the_longest(batches[places[0]]), *(batches[at] for at in places[1:])]
         rest = [batch for at, batch in enumerate(batches) if at not in places]
-        progress = self._progress
+        progress, self._gives_the_largest = self._progress, True
         again = [] if progress.steps else [largest[0], *largest]
         for batch in chain(rest[:1], largest, rest[1:], source):
             infers = not progress.optimizers and progress.model_calls > self._calls
@@ -101,12 +102,19 @@ class Epoch(Loop):
             return False
         gpu.settle()
         self._levels.append((gpu.requested, progress.operators()))
+        if len(self._levels) <= 3:  # a loader may be a batch ahead of the model
+            self._shapes = progress.shapes_in_inference
         if len(self._levels) <= SETTLING or progress.model_calls - self._calls < SETTLING - 2:
             return False
         (live, operators), (live_now, operators_now) = self._levels[-3], self._levels[-1]
         left = max(self._length - len(self._levels), 0) if self._length else UNKNOWN_LENGTH
         to_come = (live_now - live) // 2 * left
         if to_come <= 10 * SLACK * gpu.peak:
+            if left and not self._gives_the_largest and progress.shapes_in_inference > self._shapes:
+                diagnostics.so_far(
+                    f"The batches of the evaluation at {diagnostics.place()} differ in shape, and "
+                    "the largest may be among those that were skipped. Pad them to one length."
+                )
             return True
         if self._length and (operators_now - operators) // 2 * left > MAX_OPERATORS:
             self._stand_in_for(to_come)

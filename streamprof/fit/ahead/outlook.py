@@ -15,12 +15,14 @@ from torch.nn.parameter import is_lazy
 
 from streamprof.fit.ahead.curricula import growing_sizes, unrolled_counts
 from streamprof.fit.ahead.first_evaluation import FirstEvaluation
+from streamprof.fit.ahead.hoards import hoards
 from streamprof.fit.ahead.largest import Largest
 from streamprof.fit.ahead.schedules import scheduled_sizes
 from streamprof.fit.ahead.source import Line, users_frames
 from streamprof.fit.ahead.suspended import suspended
 from streamprof.fit.ahead.to_come import in_hooks
 from streamprof.fit.ahead.unreached import Coverage
+from streamprof.fit.fake.gpu import gpu
 from streamprof.recording.torch.compat import CHILDREN
 from streamprof.recording.torch.models import instances
 
@@ -87,6 +89,9 @@ class Outlook:
             self._seen(),
         )
         return _worded([each.name for each in actions], sizes)
+
+    def hoards(self) -> Iterator[str]:
+        return hoards([*users_frames(sys._getframe())][::-1], gpu.peak)
 
     def steps_are_skipped(self) -> None:
         """What they would have done is kept in mind, since the script may now end without it."""

@@ -136,10 +136,8 @@ class Rehearsal(Arithmetic):
                 self._branch(statement, scope, frame)
             case ast.With(body=body) | ast.Try(body=body):
                 self._block(body, scope, frame)
-            case ast.AugAssign(target, ast.Add(), ast.Constant(1)):
-                self._move(target, scope)
-            case ast.AugAssign(target, op, amount):
-                self._set([target], super().value(ast.BinOp(target, op, amount), scope), scope)
+            case ast.AugAssign():
+                self._update(statement, scope)
             case ast.Assign(targets, source):
                 self._set(targets, self._kept(source, scope), scope)
             case ast.AnnAssign(target, _, source) if source:
@@ -151,6 +149,13 @@ class Rehearsal(Arithmetic):
                 value = result and self._kept(result, scope)
                 if not (self._doubts or frame):
                     raise _Leave(statement, value)
+
+    def _update(self, update: ast.AugAssign, scope: Scope) -> None:
+        target, op, amount = update.target, update.op, update.value
+        if isinstance(op, ast.Add) and getattr(amount, "value", None) == 1:
+            self._move(target, scope)
+        elif self._shift > 0 or not isinstance(op, ast.Mult):  # a size that doubles is later work
+            self._set([target], super().value(ast.BinOp(target, op, amount), scope), scope)
 
     def _branch(self, branch: ast.If, scope: Scope, frame: FrameType | None) -> None:
         truth = self.truth(branch.test, scope)

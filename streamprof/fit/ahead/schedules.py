@@ -24,6 +24,7 @@ from streamprof.fit.ahead.source import (
     assigned_in,
     body_of,
     called_name,
+    is_named_as_a_size,
     lines_of,
     locals_of,
     loops_around,
@@ -49,7 +50,7 @@ def scheduled_sizes(frames: list[FrameType], largest: Largest, setups: set[Line]
     for at, frame in enumerate(frames):
         names, body = {**frame.f_globals, **locals_of(frame)}, body_of(frame.f_code)
         scope = Scope(frame.f_code, ChainMap({}, names, vars(builtins)))
-        variables = [each for each in _suggested(body) if _sizes(each, names, dimensions)]
+        variables = [each for each in _suggested(body) if _sizes(each, names, dimensions, True)]
         for loop in loops_around(body, frame.f_lineno):
             sets_up = any((frame.f_code.co_filename, line) in setups for line in lines_of(loop))
             if isinstance(loop, ast.For) and (
@@ -90,9 +91,23 @@ def _within_the_line(body: list[ast.stmt], line: int, inner: list[FrameType]) ->
                 yield ast.For(ast.copy_location(ast.Name(name), node), source, [], [])
 
 
-def _sizes(variable: ast.expr, names: Names, dimensions: Collection[int]) -> dict[Path, int]:
+def _sizes(
+    variable: ast.expr, names: Names, dimensions: Collection[int], is_listed: bool = False
+) -> dict[Path, int]:
+    """Among values that the script lists, a name such as `batch_size` is proof enough."""
     numbers = numbers_in(value_of(variable, names))
-    return {path: size for path, size in numbers if size >= SMALLEST_SIZE and size in dimensions}
+    return {
+        path: size
+        for path, size in numbers
+        if (size >= SMALLEST_SIZE and size in dimensions)
+        or (is_listed and is_named_as_a_size(_name_at(variable, path)))
+    }
+
+
+def _name_at(variable: ast.expr, path: Path) -> Any:
+    if path and isinstance(variable, ast.Tuple):
+        return _name_at(variable.elts[path[0]], path[1:])
+    return path[-1] if path else ast.unparse(variable)
 
 
 def _has_larger_items(loop: ast.For, scope: Scope, dimensions: Collection[int]) -> bool:
@@ -100,7 +115,10 @@ def _has_larger_items(loop: ast.For, scope: Scope, dimensions: Collection[int]) 
     if isinstance(source, ast.Call) and source.args and called_name(source) == "enumerate":
         target = target.elts[-1] if isinstance(target, ast.Tuple) else ast.Constant(None)
         source = without_wrappers(source.args[0])
-    if not (sizes := _sizes(target, names, dimensions)) or called_name(source) in _NOT_OF_STAGES:
+    if (
+        not (sizes := _sizes(target, names, dimensions, True))
+        or called_name(source) in _NOT_OF_STAGES
+    ):
         return False
     if type(items := value_of(source, names)) not in (list, tuple) or any(x is None for x in items):
         items = Rehearsal(0).value(source, scope)

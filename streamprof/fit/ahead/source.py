@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -30,6 +31,9 @@ LOOPS = (ast.For, ast.While)
 NOT_RUN = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.ExceptHandler)
 SMALLEST_SIZE = 8  # a smaller number may equal a dimension by chance
 
+_NAME_OF_A_SIZE = re.compile(
+    r"(?i)batch_?size|bsz?\b|size\b|len(gth)?\b|\bres(olution)?\b|width|depth|layers|frames|beams"
+)
 _DEEPEST, _WIDEST = 3, 32
 _PROGRESS_BARS = ("tqdm", "track")
 
@@ -142,6 +146,10 @@ def _is_of_hydra(value: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if type(value).__name__ == "ListConfig" else value
+
+
+def is_named_as_a_size(name: Any) -> bool:
+    return type(name) is str and bool(_NAME_OF_A_SIZE.search(name))
 
 
 def called_name(node: ast.expr) -> str:

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 
 from torch import Tensor
 
-from streamprof.fit.ahead.calls import Call
+from streamprof.fit.ahead.calls import Call, assignment_takes_memory
 from streamprof.fit.ahead.future import rest_of_its_block
 from streamprof.fit.ahead.largest import Largest
 from streamprof.fit.ahead.source import Line, body_of, lines_of, nodes_in, users_frames, value_of
@@ -49,7 +49,7 @@ class Coverage:
                 found += [] if self._is_known(action) else [action]
             elif self._is_new(action) and not self._was_passed(last):
                 thaws = has_frozen_weights and _UNFREEZES.fullmatch(ast.unparse(last.node))
-                found += [action] if thaws or (last.call and last.call.takes_memory()) else []
+                found += [action] if thaws or _takes_memory(last) else []
         return found
 
     def have_run(self, lines: tuple[set[Line], ...]) -> bool:
@@ -132,6 +132,12 @@ class Coverage:
     def _has_run(self, file: str, statement: ast.stmt) -> bool:
         known = self.with_a_model, self.with_an_early_model, self.with_other_work
         return any((file, line) in each for line in lines_of(statement) for each in known)
+
+
+def _takes_memory(link: Link) -> bool:
+    if isinstance(link.node, ast.Assign):
+        return assignment_takes_memory(link.node, link.names)
+    return link.call is not None and link.call.takes_memory()
 
 
 def _calls_that_ran(link: Link, ran: set[Line]) -> Iterator[ast.Call]:
