@@ -91,11 +91,12 @@ class DryRun:
         launchers.install()
         deepspeed.install()
         diffusers.install()
+        export.install()
         trackers.install()
         lbfgs.install()
         safetensors.install()
         self._progress.install()
-        for part in (loaders, trainer, lightning, export):
+        for part in (loaders, trainer, lightning):
             part.install(self._progress)
         for guard in (saves, loads, absent):
             guard.install()
@@ -160,6 +161,8 @@ class DryRun:
         except SystemExit as ending:
             if ending.code not in (None, 0):
                 diagnostics.outcome.error = f"the script exited with {ending.code!r}"
+        except export.UntraceableError as error:
+            export.own_up(error, self._progress.has_stepped)
         except BaseException as error:
             _blame(error)
         if os.getpid() != pid:  # a child of `os.fork` has run to the script's end

@@ -422,7 +422,9 @@ def test_an_export_after_training_leaves_a_verdict_so_far(dry):
         torch.jit.script(model).save("model.pt")
         torch.onnx.export(model, tokens.cuda(), "model.onnx")
     """)  # fmt: skip
-    assert says(outcome, "stopped at torch.onnx.export")
+    assert says(outcome, "before the export")
+    error = dry("torch.export.export(nn.ReLU(), (torch.ones(9).cuda(),))", may_fail=True).error
+    assert error.startswith("a dry run cannot trace a model, as torch.export.export at snippet")
 
 
 CURRICULUM = """

@@ -168,7 +168,6 @@ def test_every_expert_gets_a_token_and_one_gets_nearly_all(dry):
         ("x.repeat_interleave(x.long().flatten())", "aten::repeat_interleave"),
         ("torch.nested.nested_tensor([x, x[1:]])", "aten::_nested_tensor_from"),
         ("torch.ops.mine.twice(x)", "mine::twice"),
-        ("torch.export.export(nn.ReLU(), (x,))", "torch.export.export"),
         ("torch.multiprocessing.SimpleQueue().put(x)", "sending a CUDA tensor"),
     ],
 )
