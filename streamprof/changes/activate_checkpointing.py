@@ -24,7 +24,9 @@ class ActivateCheckpointing(Change):
     effort = 0
 
     def estimates(self, recorded: Recorded, job: Job) -> Iterator[Estimate]:
-        if is_switched_on(recorded, job) and (found := checkpoint_blocks(recorded, outermost=True)):
+        if not is_switched_on(recorded, job):
+            return
+        if found := checkpoint_blocks(recorded, outermost=True, idle=job.idle_checkpoints):
             largest = max(recorded.forward, key=lambda tensor: tensor.size)
             yield Estimate(found.rewrite, why=self.why, line=recorded.line(largest), always=True)
 

@@ -241,12 +241,11 @@ def _estimate(recorded: Recorded, job: Job, copies: PassTensors, size: str) -> E
     # Nothing changes the model any more, so there is no state for the copy to preserve.
     latest = max((weight.last_use or 0 for weight in recorded.of("parameter")), default=0)
     is_last = job.is_complete and not older and latest <= copies[-1].start + 1
-    if is_passing or is_last or (recorded.has_failed and not older):
-        # One that lasts through a backward pass does some work, as in meta-learning.
-        if (
-            any(tensor.start < recorded.turn < tensor.end < NEVER for tensor in copies)
-            and recorded.trains
-        ):
+    is_saved = job.is_complete and _is_saved_at_once(copies)
+    # One that lasts through a backward pass does some work, as in meta-learning.
+    is_working = recorded.trains and any(e.start < recorded.turn < e.end < NEVER for e in copies)
+    if is_saved or is_passing or is_last or (recorded.has_failed and not older):
+        if is_working and not is_saved:
             return None
         return without(
             "save or evaluate the model itself, without a copy of it",
@@ -260,6 +259,13 @@ def _estimate(recorded: Recorded, job: Job, copies: PassTensors, size: str) -> E
             why=f"A copy of the weights only waits on the device. It takes {size}.",
         )
     return None
+
+
+def _is_saved_at_once(copies: PassTensors) -> bool:
+    """Each is read when the whole copy is done, and never again."""
+    births = {tensor.start + later for tensor in copies for later in (0, 1)}
+    is_read = (copies[0].last_use or 0) > copies[0].start + 1
+    return is_read and all(tensor.last_use in births for tensor in copies)
 
 
 def _without(line: str, recorded: Recorded, lifetimes: PassTensors) -> PassTensors:

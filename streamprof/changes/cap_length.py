@@ -24,6 +24,8 @@ _KINDS_OF_BATCH = 4  # whole and last ones, in training and in evaluation
 _USUAL_SHARE = 0.9  # of the inputs
 _STILL_USUAL = 1.5  # times the longest of those
 _OUTLIER = 2  # times the longest usual one
+_STRIDES = (1, 2, 4, 8, 16)
+_LEAST_STRIDED = 64  # a smaller extent may be one by chance
 
 Shape = tuple[int, ...]
 
@@ -143,8 +145,9 @@ def capped(
             and not recorded.is_like_a_weight(tensor)
         ]
         share = math.prod(map(min, shape, limits)) / math.prod(shape)
-        own = {e: share if is_gates(e) else _factor(e.event.shape or (), longer) for e in made}
-        # Strides and pooling hide the length. Then all that is made is taken to grow with it.
+        factor = partial(_factor, longer=longer, widths=recorded.parameter_extents)
+        own = {e: share if is_gates(e) else factor(e.event.shape or ()) for e in made}
+        # Other strides hide the length. Then all that is made is taken to grow with it.
         is_shown = len(longer) == 1 and 2 * total(e for e in made if own[e] < 1) > total(made)
         factors.update(own if is_shown else dict.fromkeys(made, share))
     after = [e.scaled(factors[e]) if e in factors else e for e in lifetimes]
@@ -153,11 +156,16 @@ def capped(
     return [e.during(min(e.start, recorded.first), e.end) if e in state else e for e in after]
 
 
-def _factor(shape: Shape, longer: dict[int, float]) -> float:
-    """An extent may be the length times the batch, or one less where labels are shifted."""
+def _factor(shape: Shape, longer: dict[int, float], widths: set[int]) -> float:
+    """An extent may be the length times the batch, one less for shifted labels, or strided."""
     for length, share in longer.items():
         if shape[-2:] == (length, length):
             return share**2
         if any(n > 1 and 0 in (n % length, n % max(length - 1, 2)) for n in shape):
             return share
+        free = (n for n in shape[1:] if n >= _LEAST_STRIDED and n not in widths)
+        if axes := sum(
+            any(math.isclose(n * s, length, rel_tol=0.02) for s in _STRIDES) for n in free
+        ):
+            return share**axes
     return 1

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from streamprof.predict.whatif.lifetimes import (
 )
 from streamprof.predict.whatif.model_calls import model_calls
 from streamprof.predict.whatif.runs import has_batch_statistics
+from streamprof.snapshot.scope_tree import fold_index
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -111,7 +113,10 @@ def is_switched_on(recorded: Recorded, job: Job) -> bool:
     return 2 * total(tensor for tensor in saved if tensor.scope in idle) > total(saved)
 
 
-def checkpoint_blocks(recorded: Recorded, outermost: bool) -> Estimate | None:
+def checkpoint_blocks(
+    recorded: Recorded, outermost: bool, idle: Collection[str] = ()
+) -> Estimate | None:
+    """`idle` are the scopes of the modules that have a switch of their own."""
     ways = ways_to_divide(recorded) if recorded.trains else []
     done = [tensor.start for tensor in recorded.forward if recorded.is_recomputed(tensor)]
     if done and recorded.is_transformers_model:
@@ -120,7 +125,8 @@ def checkpoint_blocks(recorded: Recorded, outermost: bool) -> Estimate | None:
     if not ways:
         return None
     if outermost:  # as a model's own switch does
-        ways = ways[:1]
+        families = {name for name, n in Counter(map(fold_index, idle)).items() if n > 1}
+        ways = sorted(ways, key=lambda way: families.isdisjoint(way.name.split(", ")))[:1]
     best = min(
         ways, key=lambda way: recorded.peak(_checkpointed(way, recorded, recorded.lifetimes))
     )

@@ -6,8 +6,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
+from itertools import dropwhile, groupby
 from string import ascii_lowercase
+
+import numpy as np
 
 from streamprof.base.units import format_size
 from streamprof.changes.engine.change import Change, Code, Estimate, Job
@@ -111,7 +113,7 @@ def _of_expressions(recorded: Recorded) -> Iterator[Estimate]:
             what = f"avoid the broadcast to {list(shape)} with a matrix product"
             if others := sorted({recorded.line(each.large[0]) for each in found} - {line}):
                 what += ", there and at " + ", ".join(others[:_MOST_LINES])
-            rewrite = partial(_as_product, stacks, product.startswith(SQUARES))
+            rewrite = partial(_as_product, stacks)
             yield Estimate(rewrite, what, product, why=why, line=line)
         elif not is_in_pieces(recorded, found):
             code = _in_pieces(first, CHECKPOINTED_PIECES if recorded.trains else PIECES)
@@ -130,12 +132,19 @@ def _product(large: PassTensors, result: PassTensor) -> Code | None:
     """The line that gives the same result without the broadcast."""
     shape, kept = large[0].event.shape or (), result.event.shape
     is_mean = operator(result) == "mean"
-    operators = (*map(operator, large), "sum" if is_mean else operator(result))
-    summed = [axis for axis in range(len(shape)) if shape[:axis] + shape[axis + 1 :] == kept]
+    names = dropwhile("repeat".__eq__, map(operator, large))  # which broadcasts by hand
+    operators = (*names, "sum" if is_mean else operator(result))
+    summed = [
+        axis
+        for axis in range(len(shape))
+        if kept in (shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :]))
+    ]
     code = _PRODUCTS.get(operators) if summed and len(shape) > 2 else None
     if code and len(shape) - 1 not in summed:
         moved = Code(f"{code}, once their axis of {shape[summed[0]]} is moved last")
         code = _contraction(shape, summed) if code is PRODUCTS_OF_ROWS else moved
+    if code and len(kept or ()) == len(shape):
+        code = Code(f"{code}; unsqueeze it for keepdim")
     return Code(f"{code}; divide by {shape[summed[-1]]} for the mean") if code and is_mean else code
 
 
@@ -191,33 +200,41 @@ def _shrunk(
     return [*after, PassTensor(size, gradients[0].start, given[-1].start + MOMENT)]
 
 
-def _as_product(
-    stacks: set[int | None], is_square: bool, recorded: Recorded, lifetimes: PassTensors
-) -> PassTensors:
-    """The expanded square has three terms."""
+def _as_product(stacks: set[int | None], recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     found, gradients = _at_lines(stacks, recorded, lifetimes)
-    large = {tensor.start for each in found for tensor in each.large}
-    kinds = {(*(each.result.event.shape or ()), 1) for each in found}  # the norms of a cosine
-    gone = large | {tensor.start for tensor in gradients}
-    gone |= {e.start for e in lifetimes if e.event.stack in stacks and e.event.shape in kinds} - {
-        each.result.start for each in found
-    }
-    factors = [e for e in lifetimes if e.last_use in large and e.start not in gone]
-    after = _with_operands_saved(found, gradients, [e for e in lifetimes if e.start not in gone])
-    if is_square:
-        after += (brief(2 * each.result.size, each.result.start) for each in found)
-    factor = max((tensor.size for tensor in factors), default=0)
-    # The doubled factor of a square is saved too, or both normalized ones of a cosine.
-    is_cosine = any(operator(tensor) == "div" for each in found for tensor in each.large)
-    copies = is_square + 2 * is_cosine
-    if copies and gradients:
-        span = found[0].result.start, gradients[0].start + MOMENT
-        after.append(PassTensor(copies * factor, *span))
-        after += (
-            brief(found[0].result.size, gradients[0].start),
-            brief(3 * factor, gradients[-1].start),
-        )
-    return after
+    results = {each.result.start for each in found}
+    norms = {(*(each.result.event.shape or ()), 1) for each in found}  # of a cosine
+    gone = {e.start for e in lifetimes if e.event.stack in stacks and e.event.shape in norms}
+    gone |= {e.start for e in (*gradients, *(e for each in found for e in each.large))}
+    kept = [tensor for tensor in lifetimes if tensor.start in results or tensor.start not in gone]
+    # The backward pass takes one at a time, the last first.
+    shares = np.array_split(np.arange(len(gradients)), len(found) or 1)[::-1]
+    extras = (
+        extra
+        for each, share in zip(found, shares, strict=False)
+        for extra in _needs_of_a_product(each, [gradients[n] for n in share])
+    )
+    return [*_with_operands_saved(found, gradients, kept), *extras]
+
+
+def _needs_of_a_product(expression: Expression, gradients: PassTensors) -> Iterator[PassTensor]:
+    """What the line that takes its place makes besides its result."""
+    (first, *_), result = expression
+    pairs = [extent for extent in result.event.shape or () if extent > 1][-2:]
+    factor = first.size // min(pairs, default=1)  # the larger of the two
+    code = _product(*expression) or ""
+    if code.startswith(SQUARES):  # its three terms
+        yield brief(2 * result.size, result.start)
+    if not gradients:
+        return
+    begin, end = gradients[0].start, gradients[-1].start
+    if code.startswith(SQUARES):  # it saves one factor doubled
+        yield PassTensor(factor, result.start, begin + MOMENT)
+        yield from (brief(result.size, begin), brief(3 * factor, end))
+    elif code.startswith(COSINES):  # it saves both normalized
+        yield PassTensor(2 * factor, result.start, begin + MOMENT)
+    elif code.startswith(DISTANCES):
+        yield brief(result.size + 4 * factor, begin)
 
 
 def _runs(recorded: Recorded, made: PassTensors, path: tuple[Frame, ...]) -> list[PassTensors]:

@@ -70,8 +70,12 @@ def _names(option: Option) -> list[str]:
 
 
 def _burden(option: Option) -> tuple[Effect, int, bool, bool, int, int]:
-    """The same training, then the fewest changes, a cause's fix, the least effort and degree."""
+    """The same training, then the fewest changes, a cause's fix, the least effort and degree.
+
+    A cause has no degrees, so of two the one that saves more is advised.
+    """
     names = _names(option)
     known = [name for name in names if name in CATALOGUE]
     effect = disturbance(names, bool(option.why))
-    return effect, len(names), known != names, not option.why, effort_of(known), -option.peak_after
+    degree = option.peak_after if option.why and len(names) == 1 else -option.peak_after
+    return effect, len(names), known != names, not option.why, effort_of(known), degree

@@ -997,4 +997,34 @@ def router():
     train(model, lambda _: model(torch.rand(512, 8)).mean())
 
 
+def strided_outlier():
+    model = nn.Sequential(nn.Conv1d(8, 32, 3), nn.ReLU(), nn.Conv1d(32, 48, 3, 2), nn.ReLU())
+    lengths = (150, 200, 120, 180, 160, 190, 140, 200, 170, 200 if FIXED else 3000)
+    train(model, lambda n: model(torch.rand(4, 8, lengths[n])).mean(), len(lengths))
+
+
+def copy_that_stays_after_saving():
+    model = mlp().requires_grad_(False).append(nn.Linear(512, 1))
+    for _ in range(3):
+        train(model, lambda _: model(torch.rand(4, 512)).mean(), 1)
+        other = model if FIXED else copy.deepcopy(model)
+        torch.save(other.state_dict(), io.BytesIO())
+
+
+def idle_switch_of_its_own():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gradient_checkpointing = True
+            self.blocks = nn.ModuleList(mlp(32, 4) for _ in range(6))
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = x + (checkpoint(block, x, use_reentrant=False) if self.training else block(x))
+            return x
+
+    model = Net().train(FIXED)
+    train(model, lambda _: model(torch.rand(512, 32)).mean(), 2)
+
+
 globals()[sys.argv[1]]()
