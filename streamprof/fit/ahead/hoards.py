@@ -27,7 +27,7 @@ def hoards(frames: list[FrameType], peak: int) -> Iterator[str]:
             parts = [each for each in parts if isinstance(each, ast.If)]
         else:
             parts = [each for each in parts if not isinstance(each, ast.For | ast.While)]
-        for call in nodes_in(parts):
+        for call in nodes_in(each for each in parts if not _happens_once(each)):
             match call:
                 case ast.Call(ast.Attribute(owner, "append")) if not _is_emptied(owner, loop):
                     items = value_of(owner, names)
@@ -38,6 +38,11 @@ def hoards(frames: list[FrameType], peak: int) -> Iterator[str]:
                             f"{ast.unparse(owner)} gains {format_size(size)} on the GPU each time "
                             f"that {line} runs, so a longer run needs more. Keep it on the CPU."
                         )
+
+
+def _happens_once(statement: ast.stmt) -> bool:
+    test = ast.unparse(statement.test) if isinstance(statement, ast.If) else ""
+    return "==" in test and "%" not in test
 
 
 def _is_emptied(owner: ast.expr, loop: ast.stmt) -> bool:
