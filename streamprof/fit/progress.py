@@ -400,11 +400,12 @@ class Progress:
             has_more |= self._may_yet_evaluate or bool(self.unread) or self._outlook.may_evaluate()
         spent = self.operators() - self._skips[0] if self._skips else 0
         can_go_on = len(self._skips) < MAX_SKIPS and spent < MAX_OPERATORS_AHEAD
-        wants_to = any(self._outlook.warnings()) or has_more or self._outlook.larger_evaluation()
+        later = list(self._outlook.warnings())
+        wants_to = later or has_more or self._outlook.larger_evaluation()
         if not (wants_to and can_go_on and any(loop.end() for loop in self._loops)):
             if wants_to and self._lets_a_short_loop_end():
                 return
-            self._stop()
+            self._stop(later)
         self._own_up()
         self._outlook.steps_are_skipped()
         diagnostics.outcome.is_ahead = True
@@ -442,9 +443,11 @@ class Progress:
                 "optimizer state comes once they get one. Raise --steps if they will."
             )
 
-    def _stop(self) -> NoReturn:
+    def _stop(self, later: list[str] | None = None) -> NoReturn:
+        """`later` has the outlook's warnings, if they have just been worked out."""
         self._own_up()
-        for warning in (later := list(self._outlook.warnings()) or list(self._outlook.skipped())):
+        later = list(self._outlook.warnings()) if later is None else later
+        for warning in (later := later or list(self._outlook.skipped())):
             diagnostics.so_far(warning)
         for warning in self._outlook.hoards():
             diagnostics.so_far(warning)

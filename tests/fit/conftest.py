@@ -2,16 +2,20 @@
 
 import importlib.util
 import itertools
+import tempfile
 import textwrap
 
 import pytest
+from msgspec.structs import replace
 
+from streamprof.fit.answer import Question, answer_with
 from streamprof.fit.gpu_specs import DEFAULT_GPU
 from streamprof.fit.launch.command import parse_command
 from streamprof.fit.launch.job import Job, with_visible_cards
 from streamprof.fit.runner import start_worker
 from streamprof.fit.sandbox.outside import scratch_folder
 from streamprof.fit.trial import Setup, Trial
+from streamprof.render.text.fit import fit_lines
 from tests.support import ROOT
 
 SCRIPTS = ROOT / "tests" / "data" / "fit"
@@ -49,6 +53,17 @@ class DryRuns:
         assert may_fail or outcome.error is None, outcome.traceback or outcome.error
         return outcome
 
+    def answer(self, path, *arguments, **conditions):
+        """The text that `fit` would print, without the start of another worker."""
+        words = [str(each) for each in (self._folder, path, *arguments)]
+        question = Question(self.setup.target, words, on_cpu=not self.setup.card, **conditions)
+
+        def run(trials):
+            return self._run([replace(trial, setup=question.setup()) for trial in trials])
+
+        folder = tempfile.mkdtemp(dir=self._folder)
+        return "\n".join(fit_lines(answer_with(question, run, folder, print)))
+
     def write(self, *pieces):
         """A script with the code, whose line 1 is taken by the usual imports."""
         path = self._folder / f"snippet{next(self._numbers)}.py"
@@ -71,6 +86,11 @@ def dry_runs(tmp_path_factory, imports="", **setup):
 @pytest.fixture(scope="session")
 def dry(tmp_path_factory):
     yield from dry_runs(tmp_path_factory, card=DEFAULT_GPU)
+
+
+@pytest.fixture(scope="session")
+def on_the_cpu(tmp_path_factory):
+    yield from dry_runs(tmp_path_factory, card=None)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 
 import streamprof
 from tests.findings.programs import recorded
-from tests.fit.conftest import SCRIPTS, dry_runs
+from tests.fit.conftest import SCRIPTS
 
 SCRIPT = SCRIPTS / "configurations.py"
 NAMES = re.findall(r'^    "(\w+)": ', SCRIPT.read_text(), re.MULTILINE)
@@ -22,10 +22,9 @@ def real_logs(tmp_path_factory, libraries):
 
 
 @pytest.fixture(scope="module")
-def on_the_cpu(tmp_path_factory, libraries):
-    for runs in dry_runs(tmp_path_factory, card=None):
-        runs.script(SCRIPT, "sgd")  # so that what the libraries make as they load is not counted
-        yield runs
+def on_the_cpu(on_the_cpu, libraries):
+    on_the_cpu.script(SCRIPT, "sgd")  # so that what the libraries make as they load is not counted
+    return on_the_cpu
 
 
 def test_there_are_many_configurations():
@@ -71,14 +70,10 @@ for _ in range({steps}):
 """
 
 
-@pytest.mark.parametrize(
-    ("options", "steps"), [("lr=0.1, max_iter=4", 5), ("line_search_fn='strong_wolfe'", 1)]
-)
-def test_lbfgs_fills_its_history_as_in_a_real_run(on_the_cpu, tmp_path, options, steps):
-    script = on_the_cpu.write(LBFGS.format(options=options, steps=steps))
-    (real,) = recorded(tmp_path, [str(script)]).values()
-    on_the_cpu.script(script, log=tmp_path / "dry.jsonl")
-    peaks = [
-        streamprof.replay(log).devices["cpu"].peak.bytes for log in (tmp_path / "dry.jsonl", real)
-    ]
-    assert 0.99 < peaks[0] / peaks[1] < 1.1  # a line search is taken to be a hard one
+def test_lbfgs_fills_its_history_as_in_a_real_run(on_the_cpu, tmp_path):
+    cases = ("lr=0.1, max_iter=4", 5), ("line_search_fn='strong_wolfe'", 1)
+    scripts = [on_the_cpu.write(LBFGS.format(options=text, steps=steps)) for text, steps in cases]
+    for script, real in recorded(tmp_path, list(map(str, scripts))).items():
+        on_the_cpu.script(script, log=(dry := real.with_suffix(".dry.jsonl")))
+        peaks = [streamprof.replay(log).devices["cpu"].peak.bytes for log in (dry, real)]
+        assert 0.99 < peaks[0] / peaks[1] < 1.1  # a line search is taken to be a hard one

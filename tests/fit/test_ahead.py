@@ -78,7 +78,7 @@ def test_the_evaluation_of_an_unknown_library_is_run_or_owned_up_to(dry):
 
 PIPELINE = """
 from streamprof.fit import progress
-progress.QUIET_OPERATORS, progress.QUIET_OPERATORS_WITH_AN_IDLE_MODEL = 5_000, 25_000
+progress.QUIET_OPERATORS, progress.QUIET_OPERATORS_WITH_AN_IDLE_MODEL = 5_000, 15_000
 denoiser, decoder = nn.Conv1d(64, 64, 1).cuda(), nn.Linear(64, 2**14).cuda()
 exec(compile('''
 with torch.no_grad():
@@ -91,7 +91,7 @@ with torch.no_grad():
 
 
 def test_a_decoder_that_follows_a_long_loop_is_run_or_owned_up_to(dry):
-    outcome = dry(PIPELINE.format(steps=22_000))
+    outcome = dry(PIPELINE.format(steps=12_000))
     assert outcome.peak_bytes > 1024 * 64 * 2**14 * 4
     assert not outcome.cut_short
     outcome = dry(PIPELINE.format(steps=10**6))
@@ -504,6 +504,8 @@ def test_looking_ahead_keeps_no_tensor_of_an_old_step(dry):
 )
 def test_inference_on_ever_new_shapes_is_only_so_far(dry, length, is_all):
     outcome = dry(f"""
+        from streamprof.fit import progress
+        progress.QUIET_OPERATORS = 5_000
         model = nn.Sequential(nn.Linear(512, 512), *[nn.ReLU()] * 30).cuda()
         with torch.no_grad():
             for step in range(30_000): model(torch.empty({length}, 512, device="cuda"))

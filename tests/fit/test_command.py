@@ -59,26 +59,25 @@ for number in range(10_000):
 """
 
 
-@pytest.mark.parametrize(("flags", "device"), [(["--context", "0"], "cuda"), (["--cpu"], "cpu")])
-def test_a_leak_below_an_earlier_peak_is_told_with_the_steps_that_fit(tmp_path, flags, device):
-    (script := tmp_path / "leak.py").write_text(LEAKING)
-    result = fit("--capacity", "1GiB", *flags, script, device, "always")
-    assert result.out.startswith("Fits in 1.00 GiB so far")
-    steps = re.search(r"about 4.00 MiB more behind.* about (\d+) more steps", result.out)[1]
+@pytest.mark.parametrize(("runs", "device"), [("dry", "cuda"), ("on_the_cpu", "cpu")])
+def test_a_leak_below_an_earlier_peak_is_told_with_the_steps_that_fit(request, runs, device):
+    runs = request.getfixturevalue(runs)
+    text = runs.answer(runs.write(LEAKING), device, "always", capacity=GIB, context=0)
+    assert text.startswith("Fits in 1.00 GiB so far")
+    steps = re.search(r"about 4.00 MiB more behind.* about (\d+) more steps", text)[1]
     assert int(steps) == pytest.approx(1024 / 4 - 12, abs=6)  # cuBLAS takes 16 MiB
 
 
-def test_a_peak_that_still_grows_is_told_though_nothing_is_left_behind(tmp_path):
+def test_a_peak_that_still_grows_is_told_though_nothing_is_left_behind(dry):
     growing = LEAKING.replace(
         "kept.append(torch.ones(2**20,", "(torch.ones(2**26 + 2**20 * number,"
     )
-    (script := tmp_path / "growing.py").write_text(growing)
-    assert "still grew by 4.00 MiB" in fit("--capacity", "9GiB", script, "cuda", "always").out
+    text = dry.answer(dry.write(growing), "cuda", "always", capacity=9 * GIB)
+    assert "still grew by 4.00 MiB" in text
 
 
-def test_what_is_kept_only_once_is_no_growth(tmp_path):
-    (script := tmp_path / "leak.py").write_text(LEAKING)
-    assert "so far" not in fit("--capacity", "1GiB", script, "cuda", "once").out
+def test_what_is_kept_only_once_is_no_growth(dry):
+    assert "so far" not in dry.answer(dry.write(LEAKING), "cuda", "once", capacity=GIB)
 
 
 def test_a_script_that_would_retry_with_less_is_told_that_it_did_not(tmp_path):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import streamprof
-from tests.fit.conftest import MIB, SCRIPTS, dry_runs
+from tests.fit.conftest import MIB, SCRIPTS
 
 # Eager code would make three tensors of 64 MiB, and a fused kernel makes one.
 CHAIN = """
@@ -22,12 +22,11 @@ def test_the_graphs_are_those_of_a_real_run(dry):
     assert not dry.script(script, real.stdout).notes
 
 
-def test_the_peak_is_that_of_a_real_compiled_run(tmp_path_factory, tmp_path):
+def test_the_peak_is_that_of_a_real_compiled_run(on_the_cpu, tmp_path):
     if shutil.which("g++") is None:
         pytest.skip("a real run needs a C++ compiler")
     script, logs = SCRIPTS / "compiled_models.py", (tmp_path / "dry.jsonl", tmp_path / "real.jsonl")
-    for on_the_cpu in dry_runs(tmp_path_factory, card=None):
-        on_the_cpu.script(script, "mlp", log=logs[0])
+    on_the_cpu.script(script, "mlp", log=logs[0])
     subprocess.run([sys.executable, script, "mlp", logs[1]], check=True)
     dry, real = (streamprof.replay(log).devices["cpu"].peak.bytes for log in logs)
     assert dry == real

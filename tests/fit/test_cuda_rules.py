@@ -21,7 +21,7 @@ def kernel(q, k=None, **options):
 def test_every_patch_finds_its_target(dry, libraries):
     dry("""
         import accelerate.commands.launch, huggingface_hub.hf_api, lightning, peft
-        import pytorch_lightning, safetensors.torch
+        import pytorch_lightning, safetensors.torch, torch.nested._internal.sdpa, torch.onnx
         import torch.distributed.checkpoint, torch.distributed.launcher.api
         from transformers import Trainer
         from streamprof.fit import patching

@@ -6,14 +6,9 @@ import sys
 import pytest
 
 import streamprof
-from tests.fit.conftest import MIB, SCRIPTS, dry_runs
+from tests.fit.conftest import MIB, SCRIPTS
 
 SCRIPT = SCRIPTS / "sparse.py"
-
-
-@pytest.fixture(scope="module")
-def on_the_cpu(tmp_path_factory):
-    yield from dry_runs(tmp_path_factory, card=None)
 
 
 @pytest.fixture(scope="module")

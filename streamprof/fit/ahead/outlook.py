@@ -79,6 +79,13 @@ class Outlook:
         return not self._coverage.with_a_model.issuperset(lines)
 
     def warnings(self) -> Iterator[str]:
+        try:
+            return self._warnings()
+        except Exception as error:  # it looks into the script's objects, which may be anything
+            why = f"What the script does later could not be worked out ({error!r})"
+            return iter([f"{why}, and may need more."])
+
+    def _warnings(self) -> Iterator[str]:
         generators, hooks = suspended()
         is_frozen, model = any(self._is_frozen.values()), self._model and self._model()
         actions = self._coverage.unreached(sys._getframe(), in_hooks(hooks, model), is_frozen)

@@ -1,5 +1,6 @@
 """Programs with sparse tensors: `sparse.py NAME DEVICE`, or `sparse.py --record FOLDER`."""
 
+import gc
 import sys
 
 import torch
@@ -58,6 +59,7 @@ PROGRAMS = {
 if sys.argv[1] == "--record":
     import streamprof
 
+    gc.freeze()  # or each recording would search PyTorch's objects for older tensors
     for name, program in PROGRAMS.items():
         with streamprof.record(f"{sys.argv[2]}/{name}.jsonl", full=True):
             program("cpu")

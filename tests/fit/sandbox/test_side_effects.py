@@ -26,6 +26,7 @@ class Machine:
     def __init__(self, root, user=None, lacking=()):
         pytest.importorskip("torch")
         self.root, self._user, self._lacking = root, user, lacking
+        self.goes_on_for_real = user != "root"  # a real run is slow, and one machine is enough
         self.work, self.home, self.temporary = (root / name for name in ("work", "home", "tmp"))
         for folder in (self.work, self.home, self.temporary):
             folder.mkdir()
@@ -91,12 +92,9 @@ def test_all_39_old_files_are_kept_and_listed(machine):
 def test_a_cache_of_made_up_features_is_read_back_and_not_left(machine):
     answer = machine.fit(CASES / "feature_cache.py")
     assert (answer["fits"], answer["discarded"]) == (True, ["features.npy"])
-
-
-def test_the_real_run_after_a_dry_one_has_its_true_accuracy(plain):
-    plain.fit(CASES / "feature_cache.py")
-    accuracy = float(plain.python(CASES / "feature_cache.py").split()[1])
-    assert accuracy == pytest.approx(0.888, abs=0.005)
+    if machine.goes_on_for_real:
+        accuracy = float(machine.python(CASES / "feature_cache.py").split()[1])
+        assert accuracy == pytest.approx(0.888, abs=0.005)
 
 
 def test_no_rerun_sees_the_marker_of_another(machine):
@@ -130,12 +128,8 @@ def test_a_dry_run_resumes_and_leaves_no_checkpoint_and_no_curve(machine, traine
     answer = machine.fit("--steps", 9, CASES / "auto_resume.py")
     assert "trained to 8" in answer["said"]
     assert {"metrics.csv", "ckpt/step_0005/model.pt"} <= set(answer["discarded"])
-
-
-def test_the_real_run_after_a_dry_one_resumes_where_it_was(plain, trained):
-    shutil.copytree(trained, plain.work, dirs_exist_ok=True)
-    plain.fit(CASES / "auto_resume.py")
-    assert plain.python(CASES / "auto_resume.py") == "trained to 8\n"
+    if machine.goes_on_for_real:
+        assert machine.python(CASES / "auto_resume.py") == "trained to 8\n"
 
 
 def test_a_job_that_runs_beside_it_keeps_its_metrics(machine):
