@@ -82,7 +82,7 @@ def batch_size(recorded: Recorded) -> int | None:
     """The inputs' first extent or, without inputs, what divides that of all large activations."""
     sizes: Counter[int] = Counter()
     for tensor in [e for e in recorded.forward if e.scope] or recorded.forward:
-        if tensor.event.shape and not recorded.is_like_a_weight(tensor):
+        if tensor.event.shape and not (recorded.is_like_a_weight(tensor) or is_gates(tensor)):
             sizes[tensor.event.shape[0]] += tensor.size
     extents = [extent for extent, size in sizes.items() if size * 50 >= sizes.total()]
     if not extents or 1 in extents:

@@ -13,7 +13,7 @@ from streamprof.events import Frame
 from streamprof.events.frames import describe, is_user_frame
 from streamprof.predict.whatif.lifetimes import PassTensors, Recorded, freed_by, total
 from streamprof.predict.whatif.references import common
-from streamprof.predict.whatif.runs import calls
+from streamprof.predict.whatif.runs import calls, is_gates, is_unread_copy
 from streamprof.predict.whatif.unused_graphs import Known, depth, ends_without_graphs, site
 
 ONLY_THEN = Code("with torch.set_grad_enabled(is_training): output = ...")
@@ -106,5 +106,7 @@ def _chief_call(recorded: Recorded, saved: PassTensors, path: tuple[Frame, ...])
 
 
 def _without_graphs(known: Known, recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
-    ends = {tensor.start: end for tensor, end in ends_without_graphs(recorded, known).items()}
-    return freed_by(ends, lifetimes)
+    ends = ends_without_graphs(recorded, known)
+    unmade = {e.start for e in ends if is_gates(e) or is_unread_copy(e)}  # only for autograd
+    kept = [tensor for tensor in lifetimes if tensor.start not in unmade]
+    return freed_by({tensor.start: end for tensor, end in ends.items()}, kept)

@@ -48,12 +48,23 @@ def _dense(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
         tensor for tensor in after if elements(tensor) == elements(scores) and tensor is not scores
     ]
     fill = next((tensor for tensor in alike if operator(tensor) in _FILLS), None)
+    if fill and _has_several_classes(recorded, fill):
+        return []
     if fill is None:
         dense = _made_beforehand(recorded, scores)
         dense += (e for e in alike if dense and e.start > scores.start)
     else:
         dense = [tensor for tensor in alike if tensor.start >= fill.start]
     return dense if any(operator(e) == "mul" and e.start > scores.start for e in dense) else []
+
+
+def _has_several_classes(recorded: Recorded, fill: PassTensor) -> bool:
+    """The indices that are scattered into it are more than one for each row."""
+    shape = fill.event.shape or ()
+    indices = (e for e in recorded.lifetimes if e.event.dtype == "int64" and e is not fill)
+    near = [e for e in indices if fill.start <= (e.last_use or 0) <= fill.start + 1]
+    is_scattered = "scatter_" in recorded.handling(fill).writers and bool(near)
+    return is_scattered and not any(elements(e) * n == elements(fill) for e in near for n in shape)
 
 
 def _made_beforehand(recorded: Recorded, scores: PassTensor) -> PassTensors:

@@ -105,6 +105,7 @@ FORMS = {
     "near_causes.py strided_outlier": "cap_length",
     "near_causes.py copy_that_stays_after_saving": "avoid_copy",
     "near_causes.py idle_switch_of_its_own": "activate_checkpointing",
+    "near_causes.py history_of_an_lstm": "no_grad",
     "reports.py person_search": "no_grad",
     "reports.py encoders_after_their_work": "unload",
     "reports.py restored_by_a_trainer": "avoid_copy",
@@ -185,6 +186,7 @@ LOOKALIKES = [
         "both_versions_compared",
         "long_formula",
         "router",
+        "several_classes_for_each_row",
         "repeated_and_flattened",
         "tokens_of_a_generation",
     )
@@ -216,6 +218,7 @@ def logs(tmp_path_factory):
     commands += (f"near_causes.py {name}{flag}" for name in REMEDIES for flag in ("", " --fixed"))
     commands += (f"near_causes.py {name}" for name in (*COUPLED, *KEEPERS, "sparse_table"))
     commands += (f"near_causes.py clipped_gradients{flag}" for flag in ("", " --fixed"))
+    commands += (f"near_causes.py batch_beside_the_next{flag}" for flag in ("", " --fixed"))
     commands += ("--light near_causes.py frozen_encoder",)
     commands += ("kept_graphs.py beside_another_leak",)
     commands += (f"reports.py {name}{flag}" for name in OTHER_BATCHES for flag in ("", " --fixed"))
@@ -451,6 +454,15 @@ def test_the_batch_outside_training_is_the_one_to_lower(logs, name):
 def test_state_that_the_optimizer_adopts_from_a_checkpoint_is_its_own(logs):
     peak = device_of(logs["reports.py restored_by_a_trainer"]).peak
     assert peak.by_category["optimizer"] == pytest.approx(2 * 4 * 4 * 512 * 513, rel=0.01)
+
+
+def test_the_first_batch_is_held_too_long_as_the_later_ones_are(logs):
+    kept, deleted = (
+        replay(logs[f"near_causes.py batch_beside_the_next{f}"]) for f in ("", " --fixed")
+    )
+    (finding,) = kept.findings
+    assert (finding.kind, deleted.findings) == ("held_too_long", [])
+    assert finding.peak_after == pytest.approx(deleted.devices["cpu"].peak.bytes, rel=0.1)
 
 
 def test_garbage_is_one_finding_that_names_its_cycle(logs):

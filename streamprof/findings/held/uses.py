@@ -46,7 +46,8 @@ def _is_passing(tensor: Tensor) -> bool:
     return (
         tensor.last_use is not None
         and tensor.last_use[2] == step
-        and (tensor.step is not None or step is None)
+        # The first batch is made before the first step begins.
+        and (tensor.step is not None or step is None or tensor.category == "input")
         and not (
             tensor.category_code and (tensor.event.category or tensor.category) in LASTING_STATE
         )

@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from streamprof.predict.whatif.lifetimes import MOMENT, NEVER, PassTensor, PassTensors, Recorded
-from streamprof.predict.whatif.runs import calls, is_unread_copy
+from streamprof.predict.whatif.runs import calls, is_filled, is_gates, is_unread_copy
 
 T = TypeVar("T")
 Nesting = tuple[Hashable, ...]  # the outermost first
@@ -48,7 +48,7 @@ class References:
 
     def is_result(self, tensor: PassTensor) -> bool:
         """Nothing reads it, and no module drops it, so the program wants it for itself."""
-        if self.reader(tensor) is not tensor or self.is_backup(tensor):
+        if self.reader(tensor) is not tensor or self.is_backup(tensor) or is_gates(tensor):
             return False
         return not tensor.scope or self._module_ends[tensor.start][0] == tensor.start
 
@@ -74,6 +74,8 @@ class References:
     def _in_modules(self, tensor: PassTensor, reader: PassTensor) -> float:
         """An argument stays until the module that it was given to returns."""
         lasts, shared = self._module_ends[reader.start], self._shared_modules(tensor, reader)
+        if is_filled(tensor) and lasts and tensor.event.stack == reader.event.stack:
+            shared = min(shared, len(lasts) - 1)  # a layer's own first state, which has a name
         end = lasts[shared] if shared < len(lasts) else reader.start
         if tensor.scope or not (depth := len(common(self._code(tensor), self._code(reader)))):
             return end
@@ -96,7 +98,8 @@ class References:
 
     def _is_overwritten(self, tensor: PassTensor, reader: PassTensor, line: int) -> bool:
         """In a model, what only the next line reads mostly has that line's name: x = f(x)."""
-        if not (tensor.scope and reader.scope and tensor.start in self._at):
+        is_in_a_model = any(frame.name == "forward" for frame in self._recorded.frames(reader))
+        if not (is_in_a_model and tensor.scope and tensor.start in self._at):
             return False
         made, read = self._code(tensor)[line], self._code(reader)[line]
         if isinstance(made, int) and isinstance(read, int) and read < made:  # in the next layer

@@ -1027,4 +1027,31 @@ def idle_switch_of_its_own():
     train(model, lambda _: model(torch.rand(512, 32)).mean(), 2)
 
 
+def history_of_an_lstm():
+    """Without gradients the fused layer makes no gates at all."""
+    rnn, head, history = nn.LSTM(4, 32), nn.Linear(32, 4), torch.zeros(4, 300, 4)
+    for _ in range(4):
+        with torch.set_grad_enabled(not FIXED):
+            history = head(rnn(history)[0])
+
+
+def several_classes_for_each_row():
+    def loss_of(_):
+        scores, targets = model(torch.rand(64, 8)).log_softmax(1), torch.zeros(64, 500)
+        return -(targets.scatter_(1, torch.randint(500, (64, 10)), 0.1) * scores).mean()
+
+    train(model := nn.Linear(8, 500), loss_of)
+
+
+def batch_beside_the_next():
+    model = nn.Conv2d(8, 2, 16, 16)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        images = torch.rand(16, 8, 96, 96)
+        model(images).mean().backward()
+        optimizer.step()
+        if FIXED:
+            del images
+
+
 globals()[sys.argv[1]]()
