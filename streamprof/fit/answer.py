@@ -192,7 +192,7 @@ def _judge(question: Question, setup: Setup, outcome: Outcome, log: str) -> Fit:
             phase.t = 0  # without the log it points nowhere, and would make each answer differ
         if name not in logged or not outcome.was_stopped:
             continue
-        gains = tables.gains(collector.live.devices[name])
+        gains = [] if outcome.replays_steps else tables.gains(collector.live.devices[name])
         if growth := growth_note(gains, logged[name].steps, device, outcome.last_growth):
             outcome.cut_short, outcome.last_growth = True, 0
             outcome.notes.insert(0, f"On {name}: {growth}" if len(devices) > 1 else growth)

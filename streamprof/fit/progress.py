@@ -165,6 +165,7 @@ class Progress:
         operators, passes = self.operators() - operators + 1, self.all_passes - passes
         stepped = weakref.WeakSet(x for x, n in self.optimizers.items() if n > steps.get(x, 0))
         self._max_steps = max(self._max_steps, self.steps + MAX_STEPS // 2)
+        diagnostics.outcome.replays_steps |= bool(stepped)
 
         def replay() -> None:
             self._replayed += operators
@@ -336,8 +337,10 @@ class Progress:
             is_calm |= self._batches_vary and judge(self._left, now).verdict != "growing"
             if is_calm and not diagnostics.outcome.last_growth:
                 self._move_on()
-            else:
-                self._stop()
+                return
+            if diagnostics.outcome.replays_steps and now in self._left:
+                diagnostics.so_far("Each replay leaves more behind, so a longer run needs more.")
+            self._stop()
 
     def _within_step(self) -> None:
         # Without an optimizer, the script may update its weights itself.

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from streamprof.changes.engine.catalogue import CATALOGUE
 from streamprof.changes.engine.change import Change, Script
+from streamprof.fit import diagnostics
 from streamprof.fit.fake.gpu import gpu
 from streamprof.fit.patching import Original, around, when_imported
 from streamprof.fit.progress import Progress, Watcher
@@ -46,6 +47,8 @@ class Reruns(Watcher):
         """Each with its line of code."""
         script = self._script
         script.most_passes, script.is_distributed = self._progress.most_passes, _is_distributed()
+        if diagnostics.outcome.replays_steps:  # their optimizers cannot be captured
+            script.ruled_out |= {"optimizer", "optimizer_in_backward"}
         script.has_bfloat16 = gpu.card.capability >= (8, 0)
         return {
             name: change.line(script.offers[name], script.trainer is not None)

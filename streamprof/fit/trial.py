@@ -132,6 +132,7 @@ class Outcome(CardUse):
     cut_short: bool = False  # it was stopped while its memory might still grow
     is_ahead: bool = False  # it has skipped something, which may be why it fails
     has_optimizer: bool = False
+    replays_steps: bool = False  # from a CUDA graph, so that the log does not have them
     steps: int = 0
     ranks: int = 1
     guesses: list[Guess] = []

@@ -1,5 +1,7 @@
 """A script's own CUDA graphs and memory pools, against arithmetic."""
 
+import pytest
+
 from tests.fit.conftest import MIB
 
 STEP = """
@@ -25,7 +27,19 @@ def test_a_captured_step_keeps_its_pool_from_later_work(dry):
     """)  # fmt: skip
     assert BATCH <= outcome.peak_reserved_bytes - plain.peak_reserved_bytes < BATCH + 64 * MIB
     assert outcome.steps > 21
+    assert {"optimizer", "optimizer_in_backward"} & plain.changes.keys() - outcome.changes.keys()
     assert not outcome.cut_short, outcome.notes
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_only_what_replays_leave_behind_is_growth(dry, leaks):
+    script = dry.write(STEP, f"""
+        for _ in range(3): step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): step()
+        kept = []
+        while True: graph.replay(); kept.append(x[:{1024 * leaks}].clone())
+    """)  # fmt: skip
+    assert ("so far" in dry.answer(script, capacity=2**33)) == leaks
 
 
 def test_graphed_callables_keep_their_activations(dry):
