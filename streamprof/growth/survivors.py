@@ -54,7 +54,7 @@ class Survivors:
         usual, gain = added[max(added)] if added else -1, 0
         for step in range(known + 1, now + 2) if lifetime <= 1 else ():
             gain += under_way if step > now else cohorts.get(step, 0) + self.changes[step]
-            if gain == usual:
+            if gain == usual and (len(added) > 1 or under_way >= 0):  # or two names held one each
                 added[step], known, gain = usual, step, 0
             elif step <= now and step not in cohorts:
                 known = step

@@ -56,6 +56,7 @@ def library_logs(tmp_path_factory):
     imports = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
     commands = ["miss_trainer_evaluate.py", "calm_generate.py"]
     commands += ("keep_session_caches.py", "keep_session_caches.py --scores")
+    commands += ["keep_session_caches.py --beams"]
     return recorded(tmp_path_factory.mktemp("logs"), commands, imports)
 
 
@@ -139,6 +140,13 @@ def test_a_healthy_program_raises_nothing(logs, command):
 @pytest.mark.parametrize("command", ["calm_generate.py", "keep_session_caches.py --scores"])
 def test_generate_raises_nothing(library_logs, command):
     assert replay(library_logs[command]).findings == []
+
+
+def test_the_caches_that_beam_searches_return_are_one_leak(library_logs):
+    (leak,) = replay(library_logs["keep_session_caches.py --beams"]).findings
+    assert (leak.kind, leak.keeper) == ("leak", "sessions")
+    positions = sum(31 + user % 3 for user in range(10))
+    assert leak.bytes == pytest.approx(2 * 2 * 2 * positions * 64 * 4, rel=0.15)
 
 
 def test_the_caches_of_finished_requests_are_one_leak(library_logs):

@@ -22,7 +22,7 @@ _METRICS = re.compile(r"(?:^|[/\\])(?:torchmetrics|torcheval|ignite[/\\]metrics)
 STATE = frozenset({"parameter", "buffer", "optimizer", "gradient", "kv_cache", "communication"})
 MOST_FINDINGS = 5  # on one device
 MAX_TEXT = 1000
-_CHIEF_SHARE = 1 / 3
+_CHIEF_SHARE, _SCRAP = 1 / 3, 1 / 20
 _GATHERS_LOGITS = "trainer_pt_utils.py"  # in an evaluation by the Trainer of transformers
 
 
@@ -114,12 +114,23 @@ def grouped(leaks: Iterable[Leak]) -> list[list[Leak]]:
     for leak in sorted(leaks, key=lambda leak: (-leak.trend.rate, leak.site)):
         # The states of one metric are emptied together.
         owner = leak.keeper.rpartition(".")[0] if leak.keeper and _is_stored_by_metric(leak) else ""
-        shares[owner or leak.keeper].append(leak)
+        whole = next((k for k, group in shares.items() if k and _is_part(leak, group)), None)
+        shares[whole or owner or leak.keeper].append(leak)
     rest = shares.pop(None, [])
     alone, rate = len(rest), sum(leak.trend.rate for leak in rest)
     if alone > MOST_FINDINGS:
         alone = sum(leak.trend.rate >= _CHIEF_SHARE * rate for leak in rest)
     return [*shares.values(), *([leak] for leak in rest[:alone]), *filter(None, [rest[alone:]])]
+
+
+def _is_part(leak: Leak, group: list[Leak]) -> bool:
+    """It is in one entry of their container, or is a scrap of their graph that no search found."""
+    chief = group[0]
+    if leak.keeper:
+        return re.match(rf"{re.escape(chief.keeper or '')}\[\d+\]", leak.keeper) is not None
+    is_graph = chief.retainer is not None and chief.retainer.kinds[:1] == ("graph",)
+    is_scrap = is_graph and leak.trend.rate < _SCRAP * sum(x.trend.rate for x in group)
+    return is_scrap and any(x.site[1] == leak.site[1] for x in group)
 
 
 def _is_stored_by_metric(leak: Leak) -> bool:

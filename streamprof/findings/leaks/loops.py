@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from streamprof.findings.leaks.clock import IterationClock
 from streamprof.findings.leaks.found import STATE, without_numbers
 from streamprof.findings.leaks.series import Series
-from streamprof.growth.trend import FEWEST_EVEN
+from streamprof.growth.trend import FEWEST, FEWEST_EVEN
 from streamprof.ledger.live import LiveState
 from streamprof.ledger.tensor import Tensor
 from streamprof.snapshot import Device
@@ -39,12 +39,6 @@ def _own_scope(tensor: Tensor) -> str:
 
 def _outermost(scope: str) -> str:
     return without_numbers(scope.partition("/")[0])
-
-
-def _is_abandoned(series: Series) -> bool:
-    """A cache that grows is read in each iteration. That of a finished request is not."""
-    use = series.first.last_use
-    return use is not None and use[1] < series.times[len(series.times) // 2]
 
 
 def _keep_step(one: Series, other: Series) -> bool:
@@ -96,7 +90,11 @@ class Loops:
         if last.backwards - first.backwards >= FEWEST_EVEN:
             return swing > 0
         if example.category == "kv_cache":
-            return _is_abandoned(series) and self._is_entered_anew(example, iterations)
+            # A cache that grows is read in each iteration. That of a finished request is not.
+            _, read, _ = series.first.last_use or (0, series.times[0], None)
+            is_abandoned = self._live.saw_use and read < series.times[iterations // 2]
+            has_run_again = last.passes - first.passes >= min(iterations - 1, FEWEST)
+            return is_abandoned and (has_run_again or self._is_entered_anew(example, iterations))
         if example.category in STATE or last.phase in ("backward", "optimizer"):
             return False
         scope = _own_scope(example)

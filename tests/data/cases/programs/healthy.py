@@ -291,6 +291,22 @@ def sorted_by_length():
     return locals()
 
 
+def evaluation_from_the_same_line():
+    def evaluate():
+        inputs, labels = batch()
+        with torch.no_grad():
+            cross_entropy(model(inputs), labels)
+
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(6):
+        inputs, labels = batch()
+        update(optimizer, cross_entropy(model(inputs), labels))
+    for _ in range(6):
+        evaluate()
+    return locals()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     random.seed(0)
