@@ -444,6 +444,15 @@ def test_building_a_deep_model_is_not_searched(path, monkeypatch):
     assert records_of(path, "anomaly") == []
 
 
+def test_a_data_set_that_has_no_name_yet_is_searched_ever_more_seldom(path, monkeypatch):
+    searches = []
+    find = "streamprof.recording.torch.retainers.watch.find_paths"
+    monkeypatch.setattr(find, lambda *_: searches.append(1) or {})
+    with record(path):
+        examples = [torch.ones(4).numpy() for _ in range(4 * 8**3)]
+    assert len(examples) > 8 ** (len(searches) - 2) > 1
+
+
 def test_a_loop_that_builds_a_model_each_time_is_searched(path):
     kept = []
     with record(path):

@@ -39,7 +39,7 @@ class Accumulation:
         self.gap = 1  # iterations between the last two cohorts
         self._last = (0, 0)  # the iteration and size of the last cohort
         self._prune_at = 0
-        self._was_searched = False
+        self.misses = 0  # searches in a row that found no retainer
 
     def add(self, cohort: Cohort) -> bool:
         """Says whether that takes it over its threshold."""
@@ -67,11 +67,11 @@ class Accumulation:
 
     def raise_threshold(self, was_explained: bool) -> None:
         """A first search may come so early that the loop's variables hold half of it."""
-        factor = _AGAIN if was_explained else 1 + self._was_searched
+        self.misses = 0 if was_explained else self.misses + 1
+        factor = 1 if self.misses == 1 else _AGAIN
         steps = self.steps if self.steps >= self.threshold.steps else 0
         now = zip(self.threshold, (steps, len(self.cohorts), self.rises), strict=True)
         self.threshold = Threshold(*(max(least, factor * has + 1) for least, has in now))
-        self._was_searched = True
 
     @property
     def steps(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf
 from time import perf_counter
 
 from streamprof.events import LoopPass
@@ -63,9 +64,9 @@ class RetainerWatch:
             accumulations, self._high = list(self._high), {}
             for accumulation in accumulations:
                 accumulation.prune()
-            accumulations = [
-                accumulation for accumulation in accumulations if accumulation.is_high()
-            ]
+            # A data set that is being built has no name yet, and must leave time for the leak.
+            most = inf if self._spent < _FREE_SECONDS / 3 or self._step else 1
+            accumulations = [x for x in accumulations if x.is_high() and x.misses <= most]
             if accumulations and self.is_setting_up():  # layer after layer looks like a leak
                 for accumulation in accumulations:
                     accumulation.raise_threshold(was_explained=True)
