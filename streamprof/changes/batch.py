@@ -23,6 +23,7 @@ from streamprof.predict.whatif.lifetimes import (
     PassTensors,
     Recorded,
     brief,
+    once,
 )
 from streamprof.predict.whatif.model_calls import model_calls
 from streamprof.predict.whatif.runs import has_batch_statistics, is_gates, operator
@@ -78,6 +79,7 @@ class SmallerBatch(Change):
             yield _estimate(step, job, what, _Split(batch, smaller / batch))
 
 
+@once
 def batch_size(recorded: Recorded) -> int | None:
     """The inputs' first extent or, without inputs, what divides that of all large activations."""
     sizes: Counter[int] = Counter()
@@ -147,18 +149,21 @@ def _comes_anew(recorded: Recorded, job: Job) -> bool:
 
 def _caveat(recorded: Recorded, batch: int | None) -> str:
     """Where a row's result depends on the other rows."""
-    if any(_is_of_pairs(recorded, tensor, batch) for tensor in recorded.forward):
+    if _has_pairs(recorded, batch):
         return "rows are compared in pairs, so the results change"
     return "batch norm then sees fewer samples" if has_batch_statistics(recorded) else ""
 
 
-def _is_of_pairs(recorded: Recorded, tensor: PassTensor, batch: int | None) -> bool:
+def _has_pairs(recorded: Recorded, batch: int | None) -> bool:
     """A layer's result looks the same if the layer is as wide as the batch is long."""
-    if (tensor.event.shape or ())[:2] != (batch, batch) or (batch or 0) < _FEWEST_COMPARED:
+    if (batch or 0) < _FEWEST_COMPARED:
         return False
-    is_product = operator(tensor) == "mm" and not tensor.scope
-    is_matrix = len(tensor.event.shape or ()) == 2 and tensor.event.dtype != "int64"
-    given = any(e.event.shape and e.event.shape[:2] == (batch, batch) for e in recorded.of("input"))
+    square, given = (
+        [tensor for tensor in tensors if (tensor.event.shape or ())[:2] == (batch, batch)]
+        for tensors in (recorded.forward, recorded.of("input"))
+    )
+    is_product = any(operator(tensor) == "mm" and not tensor.scope for tensor in square)
+    is_matrix = any(len(e.event.shape or ()) == 2 and e.event.dtype != "int64" for e in square)
     return is_product or (is_matrix and not given and batch not in recorded.parameter_extents)
 
 
@@ -166,7 +171,7 @@ def _with_smaller_batch(split: _Split, recorded: Recorded, lifetimes: PassTensor
     forward_shapes = {e.event.shape for e in recorded.forward if not recorded.is_like_a_weight(e)}
     fixed_shapes = recorded.parameter_shapes - forward_shapes
     fixed_sizes = {e.size for e in recorded.of("gradient")} - {e.size for e in recorded.forward}
-    has_pairs = any(_is_of_pairs(recorded, tensor, split.batch) for tensor in recorded.forward)
+    has_pairs = _has_pairs(recorded, split.batch)
 
     def grows_with_batch(tensor: PassTensor) -> bool:
         shape = tensor.event.shape

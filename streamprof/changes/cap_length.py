@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
+from operator import attrgetter
 
 from streamprof.changes.engine.change import Change, Code, Effect, Estimate, Job
 from streamprof.predict.whatif.lifetimes import (
@@ -14,6 +17,7 @@ from streamprof.predict.whatif.lifetimes import (
     PassTensor,
     PassTensors,
     Recorded,
+    once,
     total,
 )
 from streamprof.predict.whatif.runs import is_gates
@@ -26,6 +30,8 @@ _STILL_USUAL = 1.5  # times the longest of those
 _OUTLIER = 2  # times the longest usual one
 _STRIDES = (1, 2, 4, 8, 16)
 _LEAST_STRIDED = 64  # a smaller extent may be one by chance
+_MOST_TRIED = 16  # of the inputs, the largest first; a loop that generates has one for each token
+_START = attrgetter("start")
 
 Shape = tuple[int, ...]
 
@@ -41,16 +47,15 @@ class CapLength(Change):
     def estimates(self, recorded: Recorded, job: Job) -> Iterator[Estimate]:
         moment = recorded.peak_moment
         given = [tensor for tensor in recorded.of("input") if tensor.start <= moment]
-        for tensor in sorted(given, key=lambda tensor: (tensor.end < moment, -tensor.size)):
+        given.sort(key=lambda tensor: (tensor.end < moment, -tensor.size))
+        for tensor in islice(filter(partial(_may_be_in_use, recorded), given), _MOST_TRIED):
             shape = tensor.event.shape or ()
             seen, fewest = job.input_shapes.get((tensor.event.stack, len(shape))), _FEWEST_INPUTS
             if tensor.event.preexisting:  # a sample began with it, and so does not know its line
                 alike = (each for (_, n), each in job.input_shapes.items() if n == len(shape))
                 seen, fewest = sum(alike, Counter[Shape]()), _FEWEST_SAMPLED
             elif not tensor.is_renewed:
-                begin, end = _turn(recorded, tensor)
-                shapes = (e.event.shape or () for e in _batches(recorded, tensor))
-                seen = Counter(shapes) if begin <= moment < end else None
+                seen = Counter(e.event.shape or () for e in _batches(recorded)[_kind(tensor)])
             if not seen or seen.total() < fewest:
                 continue
             limits = tuple(_usual_limit(seen, axis) for axis in range(len(shape)))
@@ -63,11 +68,29 @@ class CapLength(Change):
                 return
 
 
-def _batches(recorded: Recorded, given: PassTensor) -> PassTensors:
-    """Those of its kind that were made beforehand."""
-    kind = given.event.dtype, len(given.event.shape or ())
-    older = (tensor for tensor in recorded.of("input") if not tensor.is_renewed)
-    return [e for e in older if (e.event.dtype, len(e.event.shape or ())) == kind]
+def _may_be_in_use(recorded: Recorded, given: PassTensor) -> bool:
+    if given.is_renewed or given.event.preexisting:
+        return True
+    begin, end = _turn(recorded, given)
+    return begin <= recorded.peak_moment < end
+
+
+def _kind(given: PassTensor) -> tuple[str | None, int]:
+    return given.event.dtype, len(given.event.shape or ())
+
+
+def _last_use(given: PassTensor) -> int:
+    return given.last_use or 0
+
+
+@once
+def _batches(recorded: Recorded) -> dict[tuple[str | None, int], PassTensors]:
+    """By kind, those that were made beforehand, in the order of their last uses."""
+    found: dict[tuple[str | None, int], PassTensors] = defaultdict(list)
+    for tensor in sorted(recorded.of("input"), key=_last_use):
+        if not tensor.is_renewed:
+            found[_kind(tensor)].append(tensor)
+    return found
 
 
 def _turn(recorded: Recorded, given: PassTensor) -> tuple[float, float]:
@@ -77,9 +100,10 @@ def _turn(recorded: Recorded, given: PassTensor) -> tuple[float, float]:
         return NEVER, NEVER
     if recorded.trains:
         return recorded.first + MOMENT, NEVER
-    uses = [tensor.last_use or 0 for tensor in _batches(recorded, given)]
-    begin = used if given.is_used_once else max((use for use in uses if use < used), default=0)
-    return begin, min((use for use in uses if use > used), default=NEVER)
+    alike = _batches(recorded)[_kind(given)]
+    before, after = (find(alike, used, key=_last_use) for find in (bisect_left, bisect_right))
+    begin = used if given.is_used_once else _last_use(alike[before - 1]) if before else 0
+    return begin, _last_use(alike[after]) if after < len(alike) else NEVER
 
 
 def _usual_limit(seen: Counter[Shape], axis: int) -> int:
@@ -119,9 +143,10 @@ def _estimate(
 def capped(
     stack: int | None, limits: Shape, recorded: Recorded, lifetimes: PassTensors
 ) -> PassTensors:
+    born = sorted(lifetimes, key=_START)
     inputs = [
         tensor
-        for tensor in lifetimes
+        for tensor in born
         if tensor.role == "input"
         and tensor.event.stack == stack
         and len(tensor.event.shape or ()) == len(limits)
@@ -133,15 +158,15 @@ def capped(
         if not longer:
             continue
         # In training, the next batch may be fetched before this one is used.
-        later = (e.start for e in inputs if e.start > given.start and not recorded.trains)
-        begin, end = given.start, min(later, default=given.end)
-        if not given.is_renewed and len(_batches(recorded, given)) >= _FEWEST_INPUTS:
-            begin, end = _turn(recorded, given)
+        later = len(inputs) if recorded.trains else bisect_right(inputs, given.start, key=_START)
+        span = given.start, inputs[later].start if later < len(inputs) else given.end
+        if not given.is_renewed and len(_batches(recorded)[_kind(given)]) >= _FEWEST_INPUTS:
+            span = _turn(recorded, given)
+        first, last = (bisect_left(born, time, key=_START) for time in span)
         made = [
             tensor
-            for tensor in lifetimes
-            if begin <= tensor.start < end
-            and tensor.role in ("activation", "temporary", "input", "kv_cache")
+            for tensor in born[first:last]
+            if tensor.role in ("activation", "temporary", "input", "kv_cache")
             and not recorded.is_like_a_weight(tensor)
         ]
         share = math.prod(map(min, shape, limits)) / math.prod(shape)

@@ -94,8 +94,7 @@ def _cast_of(wide: PassTensor) -> float:
 
 def _wide(recorded: Recorded) -> PassTensors:
     """The peak is the cast of one of the first weights, and the others wait for theirs."""
-    moment = recorded.peak_moment
-    cast = next((tensor for tensor in recorded.lifetimes if tensor.start == moment), None)
+    moment, cast = recorded.peak_moment, recorded.peak_birth
     has_only_the_peak = recorded.last == recorded.first + 1
     if cast is None or not _is_cast(cast) or (cast.phase and not has_only_the_peak):
         return []

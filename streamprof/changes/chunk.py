@@ -25,7 +25,7 @@ from streamprof.predict.whatif.lifetimes import (
     brief,
     total,
 )
-from streamprof.predict.whatif.runs import calls, computed, elements, operator
+from streamprof.predict.whatif.runs import calls, computed, elements, operator, paths
 
 _MOST_PIECES = 64
 _MOST_LINES = 3
@@ -239,7 +239,8 @@ def _needs_of_a_product(expression: Expression, gradients: PassTensors) -> Itera
 
 def _runs(recorded: Recorded, made: PassTensors, path: tuple[Frame, ...]) -> list[PassTensors]:
     """What each call along that path made, without what its line then does with the result."""
-    groups = groupby(made, lambda tensor: calls(recorded, tensor)[: len(path)] == path)
+    stacks = {stack for stack, own in paths(recorded).items() if own[: len(path)] == path}
+    groups = groupby(made, lambda tensor: tensor.event.stack in stacks)
     runs = [list(run) for is_inside, run in groups if is_inside]
     for run in runs:
         inside = [n for n, e in enumerate(run) if e.scope or len(recorded.frames(e)) > len(path)]
@@ -265,6 +266,9 @@ def _of_a_call(recorded: Recorded) -> Iterator[Estimate]:
         return
     whole = calls(recorded, top)
     for depth in range(1, len(whole) + 1):
+        around = (x for x in paths(recorded).values() if x[: depth - 1] == whole[: depth - 1])
+        if all(own[:depth] == whole[:depth] and len(own) > depth for own in around):
+            continue  # it is all that the call around it does
         runs = _runs(recorded, made, whole[:depth])
         if not (run := next((run for run in runs if top in run), None)):
             return

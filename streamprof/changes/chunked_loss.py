@@ -86,7 +86,8 @@ def _logits(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
         and 0.8 <= math.prod(tensor.event.shape) / max(math.prod(shape), 1) <= 1.25
     ]
     products = [tensor for tensor in lifetimes if tensor.event.op in _MATRIX_PRODUCTS]
-    head = max((e.start for e in products if e.start < anchor.start and e in alike), default=None)
+    heads = (e.start for e in alike if e.event.op in _MATRIX_PRODUCTS and e.start < anchor.start)
+    head = max(heads, default=None)
     if head is None:
         return []
     end = min(

@@ -40,12 +40,13 @@ class Diagonal(Change):
 
 def _diagonals(recorded: Recorded) -> Iterator[tuple[PassTensors, PassTensor]]:
     """Each with its scalings, which follow at once, and the result that it goes into."""
-    at = {tensor.start: tensor for tensor in recorded.lifetimes}
     for tensor in recorded.lifetimes:
         if operator(tensor) not in ("eye", "diag_embed") or len(tensor.event.shape or ()) != 2:
             continue
         chain = [tensor]
-        while (reader := at.get(chain[-1].start + 1)) and (chain[-1].last_use or 0) >= reader.start:
+        while (reader := recorded.at.get(chain[-1].start + 1)) and (
+            chain[-1].last_use or 0
+        ) >= reader.start:
             if operator(reader) in _SCALINGS and elements(reader) == elements(tensor):
                 chain.append(reader)
                 continue
@@ -76,4 +77,5 @@ def _as_vectors(stack: int | None, recorded: Recorded, lifetimes: PassTensors) -
     # The vector's gradient is summed from a product of the result's size.
     product = max((result.size for _, result in found), default=0)
     sums = [brief(product, tensor.start) for tensor in gradients[:1]]
-    return [e for e in lifetimes if e.start not in starts and e not in gradients] + sums
+    starts |= {tensor.start for tensor in gradients}
+    return [tensor for tensor in lifetimes if tensor.start not in starts] + sums

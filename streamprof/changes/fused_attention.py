@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from streamprof.base.units import format_size, plural
 from streamprof.changes.engine.change import Change, Code, Estimate, Job, Script
-from streamprof.predict.whatif.lifetimes import MOMENT, PassTensor, PassTensors, Recorded
+from streamprof.predict.whatif.lifetimes import MOMENT, PassTensor, PassTensors, Recorded, once
 from streamprof.predict.whatif.runs import computed, elements, is_filled, operator
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ def _eager_models(model: Module) -> Iterator[Any]:
             yield module
 
 
+@once
 def _softmaxes(recorded: Recorded) -> PassTensors:
     """Between two batched products. PyTorch's own fallback has another operator, and no cure."""
     made = computed(recorded, recorded.lifetimes)
@@ -186,7 +188,7 @@ def _fused(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
 
 def _result(made: PassTensors, softmax: PassTensor) -> PassTensor:
     """The kernel lays it out as the copy does that joins the heads."""
-    place = made.index(softmax)
+    place = bisect_left(made, softmax.start, key=lambda tensor: tensor.start)
     after = made[place + 1 : place + _NEAR + 1]
     result = next(e for e in after if operator(e) in _PRODUCTS)
     copies = (e for e in after if operator(e) == "clone" and e.start == result.last_use)

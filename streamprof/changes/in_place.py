@@ -52,10 +52,9 @@ def _overwrites(recorded: Recorded, job: Job) -> Overwrites:
     """Only on the user's own lines, and where autograd cannot have saved the operand."""
     if job.has_failure:  # which makes the ledger forget the uses so far
         return {}
-    at = {tensor.start: tensor for tensor in recorded.lifetimes}
     found: Overwrites = {}
     for operand in recorded.lifetimes:
-        result = at.get(operand.last_use or 0)
+        result = recorded.at.get(operand.last_use or 0)
         if result is None or result is operand or operator(result) not in ELEMENTWISE:
             continue
         is_alike = (operand.size, operand.event.dtype) == (result.size, result.event.dtype)

@@ -42,13 +42,12 @@ class LastLogits(Change):
 
 def _unread(recorded: Recorded) -> Iterator[tuple[PassTensors, int]]:
     """The logits and their casts or scalings, with the positions for each one that is read."""
-    at = {tensor.start: tensor for tensor in recorded.lifetimes}
     for logits in recorded.forward:
         words = (logits.event.shape or (0,))[-1]
         if operator(logits) not in ("mm", "addmm") or words < _FEWEST_WORDS or not logits.scope:
             continue
         chain = [logits]
-        while chain[-1].is_used_once and (reader := at.get(chain[-1].last_use or 0)):
+        while chain[-1].is_used_once and (reader := recorded.at.get(chain[-1].last_use or 0)):
             is_copy = operator(reader) in KEEP_SHAPE and reader is not chain[-1]
             if not is_copy or elements(reader) != elements(logits):
                 break

@@ -13,6 +13,7 @@ from streamprof.predict.whatif.runs import is_gates
 _LEAST_LENGTH = 256
 _SHORTEST = 32
 _MOST_HALVINGS = 4
+_MOST_TRIED = 16  # of the inputs; a loop that generates has one for each token
 
 
 class Length(Change):
@@ -28,14 +29,15 @@ class Length(Change):
     excludes = ("cap_length", "segments", "resolution", "tiles")
 
     def estimates(self, recorded: Recorded, job: Job) -> Iterator[Estimate]:
-        axes = (
+        axes = [
             (shape[axis], axis, tensor)
             for tensor in recorded.of("input")
-            if tensor.is_renewed and len(shape := tensor.event.shape or ()) > 1
+            if tensor.is_renewed and (shape := tensor.event.shape)
             for axis in range(1, len(shape))
             if _is_a_length(recorded, tensor, axis)
-        )
-        length, axis, given = max(axes, key=lambda each: each[0], default=(0, 0, None))
+        ]
+        longest = sorted(axes, key=lambda each: -each[0])[:_MOST_TRIED]
+        length, axis, given = next((x for x in longest if _most_have(recorded, x[0])), (0, 0, None))
         for shorter in (length >> halvings for halvings in range(1, _MOST_HALVINGS + 1)):
             if given is None or shorter < _SHORTEST:
                 return
@@ -52,12 +54,15 @@ def _rank(tensor: PassTensor) -> int:
 
 
 def _is_a_length(recorded: Recorded, given: PassTensor, axis: int) -> bool:
-    """It is the one long axis, it is no layer's width, and most activations have it."""
+    """It is the one long axis, and it is no layer's width."""
     shape = given.event.shape or ()
     length, is_tokens = shape[axis], len(shape) == 2 and given.event.dtype == "int64"
     is_width = not is_tokens and (len(shape) == 2 or length in recorded.parameter_extents)
-    if length < _LEAST_LENGTH or is_width or any(4 * n > length for n in shape[1:] if n != length):
-        return False
+    is_alone = sum(4 * extent > length for extent in shape[1:]) == 1
+    return length >= _LEAST_LENGTH and is_alone and not is_width
+
+
+def _most_have(recorded: Recorded, length: int) -> bool:
     made = [tensor for tensor in recorded.forward if not is_gates(tensor)]
     alike = (e for e in made if any(n % length == 0 for n in e.event.shape or ()))
-    return shape[1:].count(length) == 1 and 2 * total(alike) > total(made)
+    return 2 * total(alike) > total(made)

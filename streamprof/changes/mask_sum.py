@@ -38,13 +38,12 @@ class MaskSum(Change):
 
 
 def _widened(recorded: Recorded) -> Iterator[PassTensor]:
-    at = {tensor.start: tensor for tensor in recorded.lifetimes}
     masks = {(e.last_use, e.event.shape) for e in recorded.lifetimes if e.event.dtype == "bool"}
     for tensor in recorded.lifetimes:
         is_cast = operator(tensor) == "_to_copy" and tensor.event.dtype == "int64"
         if not (is_cast and tensor.is_used_once and (tensor.start, tensor.event.shape) in masks):
             continue
-        counts = at.get(tensor.last_use or 0)
+        counts = recorded.at.get(tensor.last_use or 0)
         if counts is None or operator(counts) != "sum" or tensor.end != counts.start + MOMENT:
             continue
         if elements(tensor) >= _PIECES * elements(counts):

@@ -61,7 +61,8 @@ def _with_the_first(
     models: list[str], weights: set[tuple[str, int]], recorded: Recorded, lifetimes: PassTensors
 ) -> PassTensors:
     shared = {e.start for e in recorded.of("parameter") if _weight(e) in weights}
-    results = {e.last_use for e in recorded.forward if _model(e) in models}
+    every, others = set(models), set(models[1:])
+    results = {e.last_use for e in recorded.forward if _model(e) in every}
     shared |= {e.start for e in recorded.forward if e.start in results and operator(e) == "stack"}
-    kept = (e for e in lifetimes if e.role == "parameter" or _model(e) not in models[1:])
+    kept = (e for e in lifetimes if e.role == "parameter" or _model(e) not in others)
     return [e.scaled(1 / len(models)) if e.start in shared else e for e in kept]

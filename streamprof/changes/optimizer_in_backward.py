@@ -115,7 +115,8 @@ def _updating_in_backward(recorded: Recorded, lifetimes: PassTensors) -> PassTen
     result = [tensor for tensor in lifetimes if tensor.role not in ("gradient", "update")]
     for tensor in fresh:
         # Its hook runs once its node has made all its results and dropped what it saved.
-        done = min(frees[bisect_left(frees, tensor.start) :][:1] or [tensor.start + MOMENT])
+        place = bisect_left(frees, tensor.start)
+        done = frees[place] if place < len(frees) else tensor.start + MOMENT
         result += [tensor.during(tensor.start, done + MOMENT / 2)]
         result += [brief(copies * tensor.size, done + MOMENT / 4)]
     return result

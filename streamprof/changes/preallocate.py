@@ -28,7 +28,7 @@ class Preallocate(Change):
             e for e in recorded.lifetimes if operator(e) in _JOINS and e.start <= moment < e.end
         )
         whole = max(joined, key=lambda tensor: tensor.size, default=None)
-        if whole and (pieces := _pieces(recorded, whole)) and pieces[0].end > moment:
+        if whole and (pieces := _pieces(whole, _by_last_use(recorded))) and pieces[0].end > moment:
             shape = list(whole.event.shape or ())
             yield Estimate(
                 partial(_filled, whole.event.stack),
@@ -39,13 +39,20 @@ class Preallocate(Change):
             )
 
 
-def _pieces(recorded: Recorded, whole: PassTensor) -> PassTensors:
+def _by_last_use(recorded: Recorded) -> dict[float | None, PassTensors]:
+    found: dict[float | None, PassTensors] = defaultdict(list)
+    for tensor in recorded.lifetimes:
+        found[tensor.last_use].append(tensor)
+    return found
+
+
+def _pieces(whole: PassTensor, by_last_use: dict[float | None, PassTensors]) -> PassTensors:
     """They come from one place, and joining them is their last use."""
     if operator(whole) not in _JOINS or whole.phase not in ("", "evaluation"):
         return []
     by_place: dict[tuple[int | None, str], PassTensors] = defaultdict(list)
-    for tensor in recorded.lifetimes:
-        if tensor.last_use == whole.start and tensor is not whole:
+    for tensor in by_last_use[whole.start]:
+        if tensor is not whole:
             by_place[tensor.event.stack, tensor.scope].append(tensor)
     pieces = max(by_place.values(), key=total, default=[])
     return pieces if len(pieces) >= _FEWEST_PIECES and total(pieces) == whole.size else []
@@ -54,8 +61,9 @@ def _pieces(recorded: Recorded, whole: PassTensor) -> PassTensors:
 def _filled(stack: int | None, recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     begins: dict[float, float] = {}
     copied: set[float] = set()
+    by_last_use = _by_last_use(recorded)
     for whole in recorded.lifetimes:
-        if whole.event.stack == stack and (pieces := _pieces(recorded, whole)):
+        if whole.event.stack == stack and (pieces := _pieces(whole, by_last_use)):
             begins[whole.start] = pieces[0].start
             copied.update(piece.start for piece in pieces)
     return [

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from streamprof.changes.batch import batch_size
 from streamprof.changes.engine.change import Change, Code, Effect, Estimate, Job
 from streamprof.changes.fused_attention import attention_scores
-from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
+from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded, once
 from streamprof.predict.whatif.runs import operator
 
 _LEAST_SIDE = 128
@@ -29,6 +29,7 @@ class Resolution(Change):
             yield Estimate(quartered, f"{what}, if the model takes any size")
 
 
+@once
 def image_sides(recorded: Recorded) -> tuple[int, ...]:
     """Where a convolutional model gets one large image."""
     shapes = (tensor.event.shape or () for tensor in recorded.of("input"))

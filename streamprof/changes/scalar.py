@@ -37,9 +37,8 @@ class Scalar(Change):
 
 def _operands(recorded: Recorded) -> Iterator[tuple[PassTensor, PassTensor]]:
     """Each with the result that it went into. It has no name, so it is freed right after that."""
-    at = {tensor.start: tensor for tensor in recorded.lifetimes}
     for tensor in filter(is_filled, recorded.lifetimes):
-        result = at.get(tensor.last_use or 0)
+        result = recorded.at.get(tensor.last_use or 0)
         if result is None or tensor.role == "temporary" or elements(result) != elements(tensor):
             continue
         users = _CHOICES + _ARITHMETIC if "full" in operator(tensor) else _CHOICES

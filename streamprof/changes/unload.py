@@ -117,7 +117,7 @@ def _done(tensor: PassTensor) -> float:
 
 def _made_at(recorded: Recorded, weight: PassTensor) -> str:
     """The line at which its calls part from the peak's, and not one inside a constructor."""
-    top = next((e for e in recorded.lifetimes if e.start == recorded.peak_moment), weight)
+    top = recorded.peak_birth or weight
     pairs = zip(calls(recorded, weight), calls(recorded, top), strict=False)
     own = next((frame for frame, other in pairs if frame != other), None)
     return describe(own) if own and is_user_frame(own) else recorded.line(weight)

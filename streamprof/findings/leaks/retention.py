@@ -35,6 +35,7 @@ class Retention(Handler):
         self._older: dict[DeviceState, deque[tuple[int, int]]] = defaultdict(
             lambda: deque(maxlen=_MOST_OLDER)
         )
+        self._parameters: set[str] = set()  # their names, once a question needs them
         self._is_paused = False  # from then on the log lacks births
         self._step, self._serial = -1, 0  # the last ones that count
         live.survivor_listeners.append(self)
@@ -83,7 +84,7 @@ class Retention(Handler):
                 under_way[site_key(tensor, stacks)] += sign * taken(tensor)
         held = sorted([*live.irange_key(0, self._serial), *freed], key=attrgetter("serial"))
         in_steps = dropwhile(lambda tensor: clock.at(tensor.serial).step < 0, held)
-        pooled = []
+        pooled, self._parameters = [], set()
         for site, tensors in by_site(in_steps, stacks).items():
             table = tables.get(site) or (Survivors() if len(tables) < MAX_SITES else tables[_POOL])
             series = Series(site, tensors, clock, "step")
@@ -112,9 +113,10 @@ class Retention(Handler):
         names = {t.name for t in series.tensors if t.category in ("optimizer", "gradient")}
         if len(names) < len(series.tensors) or not all("." in name for name in names):
             return False
-        every = (*self._live.owners(), *self._clock.freed_in_step)
-        parameters = {"", *(tensor.name for tensor in every if tensor.category == "parameter")}
-        return all(name.rpartition(".")[0] in parameters for name in names)
+        if not self._parameters:
+            every = (*self._live.owners(), *self._clock.freed_in_step)
+            self._parameters = {"", *(t.name for t in every if t.category == "parameter")}
+        return all(name.rpartition(".")[0] in self._parameters for name in names)
 
     def _pooled(self, members: list[Series], table: Survivors) -> Iterator[Leak]:
         """Growth that no one site shows, as where each step has a scope of its own."""

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from streamprof.findings.leaks.clock import IterationClock
@@ -145,16 +145,17 @@ class Search:
         places = defaultdict(list)
         for tensor in tensors:
             places[tensor.scope, tensor.event.stack, tensor.name].append(tensor)
-        found = [leak for held in places.values() for leak in islice(self._replaced(held), 1)]
-        sizes = [(leak.trend.bytes, leak.trend.rate) for leak in found]
-        # Twins are keys and values.
-        return [leak for leak, size in zip(found, sizes, strict=True) if sizes.count(size) == 1]
+        made = defaultdict(list)
+        for chunk in chain(*self._chunks.values()):
+            made[chunk.scope, chunk.stack, chunk.name].append(chunk)
+        found = [x for at in places for x in islice(self._replaced(places[at], made[at]), 1)]
+        twins = Counter((leak.trend.bytes, leak.trend.rate) for leak in found)  # keys and values
+        return [leak for leak in found if twins[leak.trend.bytes, leak.trend.rate] == 1]
 
-    def _replaced(self, held: list[Tensor]) -> Iterator[Leak]:
+    def _replaced(self, held: list[Tensor], chunks: list[Chunk]) -> Iterator[Leak]:
         """One line may regrow several tensors in turn, so each count of them is tried."""
         tensor = held[-1]
-        chunks = self._chunks[tensor.scope, tensor.event.stack]
-        made = [c for c in chunks if c.name == tensor.name and c.start <= tensor.event.t]
+        made = [chunk for chunk in chunks if chunk.start <= tensor.event.t]
         if not made or made[-1].size != tensor.size:
             return
         most = min(len(held), _MOST_IN_TURN) if tensor.event.op == "aten::cat" else 1

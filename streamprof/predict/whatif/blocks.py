@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from streamprof.events import Frame
 from streamprof.events.frames import describe, origin
-from streamprof.predict.whatif.lifetimes import PassTensors, Recorded, total
+from streamprof.predict.whatif.lifetimes import PassTensors, Recorded, once, total
 from streamprof.snapshot.scope_tree import fold_index, up_to_index
 
 _NESTING = 4
@@ -24,6 +24,7 @@ class Blocks(NamedTuple):
     are_single_layers: bool = False
 
 
+@once
 def ways_to_divide(recorded: Recorded) -> list[Blocks]:
     by_scope = [each for depth in range(_NESTING) for each in _by_scope(recorded.forward, depth)]
     return by_scope or list(_by_stack(recorded))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from streamprof.events import Frame
 from streamprof.events.roles import MODEL_STATE
 from streamprof.predict.whatif.lifetimes import MOMENT, PassTensor, PassTensors, Recorded, total
-from streamprof.predict.whatif.runs import calls, elements, operator
+from streamprof.predict.whatif.runs import calls, elements, operator, paths
 
 _LEAST_SHARE = 0.4  # of the peak
 _FAR = 4  # times what it leaves
@@ -26,8 +26,8 @@ class Place(NamedTuple):
     path: tuple[Frame, ...]
     function: str | None
 
-    def has(self, recorded: Recorded, tensor: PassTensor) -> bool:
-        own, depth = calls(recorded, tensor), len(self.path)
+    def has(self, own: tuple[Frame, ...]) -> bool:
+        depth = len(self.path)
         names = [frame.name for frame in own[depth : depth + 1]]
         return own[:depth] == self.path and (self.function is None or names == [self.function])
 
@@ -41,8 +41,7 @@ class Burst(NamedTuple):
 def runs_at(recorded: Recorded, place: Place) -> list[PassTensors]:
     """What each of its calls made."""
     born = [tensor for tensor in recorded.lifetimes if tensor.start > recorded.first]
-    examples = {tensor.event.stack: tensor for tensor in born}
-    inside = {stack for stack, tensor in examples.items() if place.has(recorded, tensor)}
+    inside = {stack for stack, own in paths(recorded).items() if place.has(own)}
     groups = groupby(born, lambda e: e.event.stack in inside and e.phase != "backward")
     return [list(run) for is_inside, run in groups if is_inside]
 
@@ -57,7 +56,7 @@ def rows_of(tensor: PassTensor) -> int:
 
 def bursts(recorded: Recorded) -> Iterator[Burst]:
     """Around the peak's birth, the narrowest first. No layer is called in one."""
-    top = next((e for e in recorded.lifetimes if e.start == recorded.peak_moment), None)
+    top = recorded.peak_birth
     if top is None or top.phase in ("backward", "optimizer") or not elements(top):
         return
     path, least = calls(recorded, top), _LEAST_SHARE * recorded.peak(recorded.lifetimes)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from streamprof.predict.whatif.bursts import rows_of
-from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
+from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded, once
 from streamprof.predict.whatif.runs import KEEP_SHAPE, computed, elements, operator
 
 _FAR = 8  # times what goes in, or comes out
@@ -24,12 +25,14 @@ class Expression(NamedTuple):
     result: PassTensor
 
 
-def expressions(recorded: Recorded) -> Iterator[Expression]:
+@once
+def expressions(recorded: Recorded) -> list[Expression]:
     """Large tensors in a row, in one scope, of which a reduction leaves little."""
     made = computed(recorded, recorded.lifetimes)
     least = _LEAST_SHARE * recorded.peak(recorded.lifetimes)
-    done, explained = -1, set[PassTensor]()
-    for place, first in enumerate(made):
+    found, done, explained = [], -1, set[PassTensor]()
+    for place, beside in enumerate(_largest_beside(made, explained)):
+        first = made[place]
         if place <= done or first.size < least or recorded.is_like_a_weight(first):
             continue
         if operator(first) in ("cat", "stack"):  # its pieces are as large together
@@ -39,19 +42,9 @@ def expressions(recorded: Recorded) -> Iterator[Expression]:
         if operator(first) in SOFTMAXES:
             if recorded.trains:  # the gradient of the logits would be whole all the same
                 continue
-        elif any(_may_go_into(e, first) for e in made[:place] if e not in explained):
+        elif _FAR * beside > elements(first):  # that may be what goes into it
             continue
-        large, last = [*_lead_up(made, place), first], place
-        for ahead in range(place + 1, len(made)):
-            tensor = made[ahead]
-            is_over = all(each.end < tensor.start for each in large)
-            # In training the earlier ones are saved, and so do not show where it ends.
-            is_summed = tensor.start == large[-1].last_use and operator(tensor) in _REDUCTIONS
-            is_over |= recorded.trains and is_summed
-            if is_over or tensor.scope != first.scope or ahead > last + _GAP:
-                break
-            if 2 * elements(tensor) > elements(first):
-                large, last = [*large, tensor], ahead
+        large, last = _run_from(made, place, recorded.trains)
         result = made[last + 1] if last + 1 < len(made) else first
         # Points in a plane have only two coordinates to their distance.
         far = 2 if operator(first) == "sub" and len(first.event.shape or ()) > 2 else _FAR
@@ -60,12 +53,36 @@ def expressions(recorded: Recorded) -> Iterator[Expression]:
         if is_reduced and result.scope == first.scope and not is_loss and rows_of(first) > 1:
             done = last + 1
             explained.update(large)
-            yield Expression(large, result)
+            found.append(Expression(large, result))
+    return found
 
 
-def _may_go_into(earlier: PassTensor, tensor: PassTensor) -> bool:
-    """It is still there, and is not far smaller."""
-    return earlier.end > tensor.start and _FAR * elements(earlier) > elements(tensor)
+def _largest_beside(made: PassTensors, left_out: set[PassTensor]) -> Iterator[int]:
+    """At each birth, the most elements of an earlier one that is still live."""
+    live: list[tuple[int, int]] = []
+    for place, tensor in enumerate(made):
+        while live and ((top := made[live[0][1]]).end <= tensor.start or top in left_out):
+            heappop(live)
+        yield -live[0][0] if live else 0
+        heappush(live, (-elements(tensor), place))
+
+
+def _run_from(made: PassTensors, place: int, trains: bool) -> tuple[PassTensors, int]:
+    """The large ones that overlap in turn, and the place of the last."""
+    first, last = made[place], place
+    large = [*_lead_up(made, place), first]
+    end = max(tensor.end for tensor in large)
+    for ahead in range(place + 1, len(made)):
+        tensor = made[ahead]
+        # In training the earlier ones are saved, and so do not show where it ends.
+        is_summed = tensor.start == large[-1].last_use and operator(tensor) in _REDUCTIONS
+        is_over = end < tensor.start or (trains and is_summed)
+        if is_over or tensor.scope != first.scope or ahead > last + _GAP:
+            break
+        if 2 * elements(tensor) > elements(first):
+            large.append(tensor)
+            last, end = ahead, max(end, tensor.end)
+    return large, last
 
 
 def _lead_up(made: PassTensors, place: int) -> PassTensors:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct, field
@@ -23,6 +24,8 @@ NEVER = math.inf
 MOMENT = 0.5  # a tensor that is freed after birth n ends at n + MOMENT
 
 _GIVEN_ROLES = MODEL_STATE | {"input", "communication"}
+
+T = TypeVar("T")
 
 
 class PassTensor(Struct, eq=False, gc=False):
@@ -64,6 +67,7 @@ class Recorded:
         failure: Failure | None = None,
     ) -> None:
         self.stacks, self._dataflow = stacks, dataflow
+        self.known: dict[object, Any] = {}  # by `once`
         self.first = of.first
         latest = max((each.freed_after or each.serial for each in tensors), default=0)
         self.last = failure.serial if failure else of.last or latest
@@ -85,6 +89,7 @@ class Recorded:
         if failure:
             self._add_request(failure)
         self._recognise_older_tensors()
+        del self._by_role  # some have another one now
 
     def _pass_tensor(self, tensor: Tensor, of: Pass) -> PassTensor:
         freed = None if tensor.serial in self._unwound else tensor.freed_after
@@ -153,7 +158,14 @@ class Recorded:
                 replaced[tensor.size] -= 1
 
     def of(self, role: str) -> PassTensors:
-        return [tensor for tensor in self.lifetimes if tensor.role == role]
+        return self._by_role[role]
+
+    @cached_property
+    def _by_role(self) -> dict[str, PassTensors]:
+        found: dict[str, PassTensors] = defaultdict(list)
+        for tensor in self.lifetimes:
+            found[tensor.role].append(tensor)
+        return found
 
     def handling(self, tensor: PassTensor) -> Handling:
         """Of all tensors from its site."""
@@ -165,6 +177,11 @@ class Recorded:
     @cached_property
     def forward(self) -> PassTensors:
         return [tensor for tensor in self.lifetimes if self.is_forward(tensor)]
+
+    @cached_property
+    def at(self) -> dict[float, PassTensor]:
+        """By birth."""
+        return {tensor.start: tensor for tensor in self.lifetimes}
 
     @cached_property
     def has_uses(self) -> bool:
@@ -244,17 +261,21 @@ class Recorded:
         )
 
     @cached_property
-    def _peak_birth(self) -> PassTensor | None:
+    def peak_birth(self) -> PassTensor | None:
         born = [tensor for tensor in self.lifetimes if tensor.start > self.first]
-        return born[int(self.levels(self.lifetimes).argmax())] if born else None
+        return born[int(self._own_levels.argmax())] if born else None
+
+    @cached_property
+    def _own_levels(self) -> NDArray[np.int64]:
+        return self.levels(self.lifetimes)
 
     @property
     def peak_moment(self) -> float:
-        return self._peak_birth.start if self._peak_birth else self.first
+        return self.peak_birth.start if self.peak_birth else self.first
 
     @property
     def peak_step(self) -> int | None:
-        return self._peak_birth.step if self._peak_birth else None
+        return self.peak_birth.step if self.peak_birth else None
 
     @cached_property
     def _files(self) -> set[str]:
@@ -284,7 +305,21 @@ class Recorded:
         return levels
 
     def peak(self, lifetimes: PassTensors) -> int:
-        return int(self.levels(lifetimes).max(initial=0))
+        levels = self._own_levels if lifetimes is self.lifetimes else self.levels(lifetimes)
+        return int(levels.max(initial=0))
+
+
+def once(function: Callable[[Recorded], T]) -> Callable[[Recorded], T]:
+    """For what several changes, or each rewrite of one, ask of a pass."""
+
+    @wraps(function)
+    def cached(recorded: Recorded) -> T:
+        if function not in recorded.known:
+            recorded.known[function] = function(recorded)
+        found: T = recorded.known[function]
+        return found
+
+    return cached
 
 
 def total(lifetimes: Iterable[PassTensor]) -> int:

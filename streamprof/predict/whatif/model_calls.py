@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from streamprof.events import Frame
 from streamprof.events.frames import describe, is_user_frame
-from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
+from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded, once
 from streamprof.predict.whatif.runs import calls
 
 
@@ -27,6 +27,7 @@ class ModelCall(NamedTuple):
         return next(map(describe, filter(is_user_frame, reversed(self.path))), "")
 
 
+@once
 def model_calls(recorded: Recorded) -> list[ModelCall]:
     found: list[ModelCall] = []
     paths: dict[int | None, tuple[Frame, ...]] = {}

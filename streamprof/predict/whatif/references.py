@@ -5,7 +5,6 @@ A log has no variables, so they are inferred from where a tensor is made and whe
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -136,7 +135,7 @@ def common(first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:
 
 def _modules(tensor: PassTensor) -> Nesting:
     """With a nameless root, since a model's own name is not in the scopes of its parts."""
-    return ("", *re.split(r"[./]", tensor.scope)) if tensor.scope else ()
+    return ("", *tensor.scope.replace("/", ".").split(".")) if tensor.scope else ()
 
 
 def _last_births(

@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 
 from streamprof.events import Frame
-from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded
+from streamprof.predict.whatif.lifetimes import PassTensor, PassTensors, Recorded, once
 
 # Operators whose result has no fewer elements than any of their inputs.
 KEEP_SHAPE = ("_to_copy", "clone", "add", "sub", "mul", "div", "tanh", "_softmax", "_log_softmax")
@@ -62,6 +62,7 @@ def is_gates(tensor: PassTensor) -> bool:
     return tensor.event.dtype == "uint8" and "rnn" in operator(tensor)
 
 
+@once
 def has_batch_statistics(recorded: Recorded) -> bool:
     """In eval mode the saved means are empty, and an instance norm has a batch of one."""
     norms = (e.event.shape or () for e in recorded.forward if "batch_norm" in operator(e))
@@ -71,6 +72,17 @@ def has_batch_statistics(recorded: Recorded) -> bool:
 
 def computed(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     """What the forward computation makes, in order. A result may be the next call's input."""
+    if lifetimes is recorded.lifetimes:
+        return _as_recorded(recorded)
+    return _computed(recorded, lifetimes)
+
+
+@once
+def _as_recorded(recorded: Recorded) -> PassTensors:
+    return _computed(recorded, recorded.lifetimes)
+
+
+def _computed(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     roles = ("activation", "input") if recorded.forward else ("", "input")  # without a model
     made = (e for e in lifetimes if e.role in roles and e.event.shape is not None)
     return sorted((e for e in made if recorded.first < e.start < recorded.turn), key=_start)
@@ -79,6 +91,13 @@ def computed(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
 def calls(recorded: Recorded, tensor: PassTensor) -> tuple[Frame, ...]:
     """The outermost first."""
     return recorded.frames(tensor)[::-1]
+
+
+@once
+def paths(recorded: Recorded) -> dict[int | None, tuple[Frame, ...]]:
+    """The calls of each stack."""
+    examples = {tensor.event.stack: tensor for tensor in recorded.lifetimes}
+    return {stack: calls(recorded, tensor) for stack, tensor in examples.items()}
 
 
 def _start(tensor: PassTensor) -> float:
