@@ -3,6 +3,9 @@
 from itertools import combinations, groupby
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from streamprof.changes.engine.catalogue import CATALOGUE, code_of, effort_of, go_together
 from streamprof.changes.engine.change import Effect, Estimate, Job
 from streamprof.changes.engine.ranking import disturbance, saves_enough
@@ -11,6 +14,7 @@ from streamprof.predict.whatif.lifetimes import PassTensors, Recorded
 from streamprof.snapshot.options import Option
 
 MAX_SET = 4
+_SLACK = 1.25  # one change may remove what another adds
 
 
 class _Choice(NamedTuple):
@@ -55,6 +59,9 @@ class Estimator:
     def _peak_after(self, choices: Choices) -> int:
         return max(map(Recorded.peak, self._passes, self._lifetimes(choices)))
 
+    def _profile(self, choices: Choices) -> NDArray[np.int64]:
+        return np.concatenate(list(map(Recorded.profile, self._passes, self._lifetimes(choices))))
+
     def _option(self, choices: Choices) -> Option:
         lines = {name: CATALOGUE[name].line(e.code, self._has_trainer) for name, e in choices}
         return Option(
@@ -79,10 +86,15 @@ class Estimator:
         def fits(choices: Choices) -> bool:
             return self._peak_after(choices) <= (1 - MARGIN) * room
 
-        strongest = [degrees[-1] for degrees in self._degrees.values()]
+        def may_fit(choices: Choices) -> bool:
+            """Changes save hardly more together than their own savings add up to."""
+            return bool((before - sum(savings[c.name] for c in choices)).max() <= _SLACK * room)
+
+        strongest, before = [degrees[-1] for degrees in self._degrees.values()], self._profile(())
+        savings = {c.name: (before - self._profile((c,))).clip(0) for c in strongest}
         every = (each for n in range(1, MAX_SET + 1) for each in combinations(strongest, n))
         for _, sets in groupby(sorted(filter(_can_be_estimated, every), key=_class), _class):
-            if fitting := list(filter(fits, sets)):
+            if fitting := list(filter(fits, filter(may_fit, sets))):
                 best = min(fitting, key=_burden)
                 for place, (name, _) in enumerate(best):
                     milder = [(*best[:place], c, *best[place + 1 :]) for c in self._degrees[name]]

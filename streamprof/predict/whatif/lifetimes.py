@@ -23,6 +23,7 @@ from streamprof.predict.whatif.dataflow import Dataflow, Handling
 NEVER = math.inf
 MOMENT = 0.5  # a tensor that is freed after birth n ends at n + MOMENT
 
+_MOMENTS = 256
 _GIVEN_ROLES = MODEL_STATE | {"input", "communication"}
 
 T = TypeVar("T")
@@ -303,6 +304,16 @@ class Recorded:
         running = np.cumsum(np.concatenate([-sizes, sizes])[order])
         levels: NDArray[np.int64] = running[(order >= len(lifetimes)) & (times[order] > self.first)]
         return levels
+
+    def profile(self, lifetimes: PassTensors) -> NDArray[np.int64]:
+        """The live bytes at the same few moments, whatever has been rewritten."""
+        spread = np.linspace(self.first + 1, max(self.last, self.first + 1), _MOMENTS).round()
+        moments = np.unique([*spread, max(self.peak_moment, self.first + 1)])
+        changes = np.zeros(len(moments) + 1, np.int64)
+        sizes = np.array([tensor.size for tensor in lifetimes], np.int64)
+        np.add.at(changes, moments.searchsorted([tensor.start for tensor in lifetimes]), sizes)
+        np.add.at(changes, moments.searchsorted([tensor.end for tensor in lifetimes]), -sizes)
+        return changes.cumsum()[:-1]
 
     def peak(self, lifetimes: PassTensors) -> int:
         levels = self._own_levels if lifetimes is self.lifetimes else self.levels(lifetimes)
