@@ -39,4 +39,8 @@ def new_collector(
     collector = Collector(Settings(top, capacity), everything() if questions is None else questions)
     if not drawn:
         collector.need(FlowHandler).is_drawn = False
+        if questions is None:
+            from streamprof.changes.engine.handler import OptionsHandler
+
+            collector.need(OptionsHandler).lists_all = False
     return collector

@@ -76,8 +76,9 @@ class Estimator:
             always=all(estimate.always for _, estimate in choices),
         )
 
-    def singles(self) -> list[Option]:
-        options = (self._option((degrees[0],)) for degrees in self._degrees.values())
+    def singles(self, only_causes: bool) -> list[Option]:
+        mildest = (degrees[0] for degrees in self._degrees.values())
+        options = (self._option((c,)) for c in mildest if c.estimate.why or not only_causes)
         return [option for option in options if saves_enough(option, self.peak)]
 
     def smallest_that_fits(self, room: int) -> Option | None:

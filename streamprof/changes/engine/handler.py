@@ -24,6 +24,7 @@ TOPIC = "Ways to lower the peak"
 
 class OptionsHandler(Handler):
     def __init__(self, live: LiveState, passes: Passes, dataflow: Dataflow) -> None:
+        self.lists_all = True  # or else only what a finding may cite
         self._live = live
         self._passes = passes
         self._dataflow = dataflow
@@ -107,7 +108,9 @@ class OptionsHandler(Handler):
             is_complete=_is_complete(snapshot),
         )
         estimator = Estimator(job)
-        options = estimator.singles()
+        figures = snapshot.devices[device.name]
+        needs_remedies = room is not None or figures.ooms or figures.peak.phase == "optimizer"
+        options = estimator.singles(only_causes=not (self.lists_all or needs_remedies))
         is_over = room is not None and estimator.peak > room
         if is_over and (best := estimator.smallest_that_fits(room or 0)):
             options = [best, *(option for option in options if option != best)]
