@@ -85,6 +85,11 @@ WORDINGS = (
     Wording("at_once", "mps", "PyTorch aten/src/ATen/mps/MPSAllocator.mm",
             "invalidbuffersize",
             r"Invalid buffer size:(?= [\d.]+ [GT]i?B)", _ASKED, FULL),
+    Wording("other", "hpu", "logs of Intel Gaudi",
+            "pt_devmem", "PT_DEVMEM Allocation failed", {"size": r"size::?@ \("}, FULL),
+    Wording("no_report", "cuda", "PyTorch c10/cuda/CUDACachingAllocator.cpp",
+            "nvml_success",
+            r"NVML_SUCCESS == \S{1,40} INTERNAL ASSERT FAILED at .{0,200}CUDACachingAllocator"),
     Wording("overflow", "cpu", "PyTorch aten/src/ATen/EmptyTensor.cpp",
             "calculationoverflowed", "Storage size calculation overflowed"),
     Wording("host", "cpu", "PyTorch c10/core/impl/alloc_cpu.cpp, and TH's THGeneral.c",
@@ -120,9 +125,10 @@ WORDINGS = (
     Wording("library", "cuda", "PyTorch 2.14, in libtorch_cuda.so",
             _OOM, "CUDA ran out of memory outside PyTorch"),
     Wording("cudnn", "cuda", "PyTorch aten/src/ATen/native/cudnn/Conv_v7.cpp and Conv_v8.cpp",
-            "validcudnn findanengine _not_initialized",
+            "validcudnn findanengine _not_initialized _internal_error",
             "Unable to find a valid cuDNN algorithm|(?:FIND|GET) was unable to find an engine"
-            "|CU(?:DNN|BLAS)_STATUS_NOT_INITIALIZED", weight=LIKELY),
+            "|CU(?:DNN|BLAS)_STATUS_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR(?!_[A-Z])"
+            "|CUSOLVER_STATUS_INTERNAL_ERROR, when calling .cusolverDnCreate", weight=LIKELY),
     Wording("triton", "cuda", "Triton runtime/errors.py",
             "outofresource", "out of resource: (?=shared|tensor)",
             {"needed": "Required: @", "available": "Hardware limit: @"}, FULL),
@@ -132,6 +138,18 @@ WORDINGS = (
             "cudamallocfailed",
             r"(?:allocating [\d.]+ MiB on device \d+: )?cudaMalloc failed: out of memory",
             {**_ASKED, "number": r"on device (\d{1,3}):"}),
+    Wording("other", "cuda", "Faiss gpu/utils/MemorySpace.cpp; MegEngine mem_alloc/impl.cpp",
+            f"tocudamalloc {_OOM}",
+            r"(?:[Ff]ailed to cudaMalloc|out of memory while requesting)"
+            r"(?= \d+ bytes(?: \(error 2|; you can try))",
+            {"size": "(?:Malloc|requesting) #"}, FULL),
+    Wording("other", "cuda", "MXNet src/storage/pooled_storage_manager.h; logs of RMM and XGBoost",
+            "cudamallocretry bad_alloc",
+            r"cudaMalloc retry failed: out of memory"
+            r"|std::bad_alloc: (?:out_of_memory|CUDA|RMM|cuda)"),
+    Wording("at_once", "mps", "logs of MLX",
+            "metal::malloc", r"\[metal::malloc\] Attempting to(?= allocate \d+ bytes which)",
+            _ASKED, FULL),
     Wording("other", "device", "logs of DirectML",
             "couldnotallocatetensor",
             r"Could not allocate tensor with(?= \d+ bytes)", {"size": "with #"}, FULL),
@@ -168,7 +186,15 @@ WORDINGS = (
     Wording("tensorflow", "cuda", "TensorFlow gpu/gpu_util.cc; logs",
             "failedtoallocatememory dsttensor",
             r"failed to allocate memory(?= \[Op:| \[\[)|Dst tensor is not initialized"),
+    # Libraries that give up by themselves
+    Wording("dispatched", "cuda", "transformers quantizers/quantizer_bnb_4bit.py",
+            "modulesaredispatched", "Some modules are dispatched on the CPU or the disk",
+            weight=FULL),
+    Wording("no_batch", "device", "Accelerate utils/memory.py",
+            "noexecutablebatch", "No executable batch size found"),
     # vLLM and SGLang
+    Wording("warm_up", "cuda", "vLLM vllm/v1/worker/gpu_model_runner.py",
+            "warmingup", "CUDA out of memory occurred when warming up", weight=FULL),
     Wording("static_share", "cuda", "SGLang python/sglang/srt/model_executor/pool_configurator.py",
             "notenoughmemory",
             r"Not enough memory\. Please try to increase --mem-fraction-static", weight=FULL),
@@ -208,11 +234,12 @@ WORDINGS = (
             {"size": "mmap #"}, FULL),
     Wording("host", "cpu", "Python, the C++ and C libraries; OpenCV modules/core/src/system.cpp",
             "memoryerror bad_alloc cannotallocatememory insufficientmemory "
-            "badallocation",
+            "badallocation allocationstillfailed",
             r"(?<![\w.'\"])(?<!except )(?<!raise )MemoryError(?=:|\r?$)(?!: std::bad_alloc: )"
-            r"|std::bad_alloc(?!: (?:out_of|CUDA|RMM))"
+            r"|std::bad_alloc(?!: (?:out_of|CUDA|RMM|cuda))"
             r"|\[Errno 12\] Cannot allocate memory|Cannot allocate memory \((?:os error )?12\)"
-            r"|Error: bad allocation|\(-4:Insufficient memory\)", _ASKED),
+            r"|\w: bad allocation|\(-4:Insufficient memory\)"
+            r"|OpenBLAS error: Memory allocation still failed", _ASKED),
     Wording("host", "cpu", "Arrow cpp/src/arrow/memory_pool.cc",
             "arrowmemoryerror", "ArrowMemoryError: (?:re|m)alloc of size",
             {"size": "of size @"}, FULL),
@@ -220,7 +247,8 @@ WORDINGS = (
             "memoryallocationof", r"memory allocation of(?= \d+ bytes failed)",
             {"size": "allocation of #"}, FULL),
     Wording("paging_file", "cpu", "Windows, error 1455",
-            "pagingfileistoosmall", "The paging file is too small"),
+            "pagingfileistoosmall sharedfilemapping",
+            "The paging file is too small|shared file mapping: .{0,80}error code: <1455>"),
     Wording("kernel", "cpu", "Linux mm/oom_kill.c",
             _OOM, r"(?:Memory cgroup out|Out) of memory: Kill(?:ed)? process",
             {"resident": "anon-rss: #"}, FULL),
@@ -240,6 +268,18 @@ WORDINGS = (
             "lowonmemory memorypressure term_memlimit oom-kill availableram",
             r"due to the node running low on memory|killed due to memory pressure|TERM_MEMLIMIT"
             r"|invoked oom-killer|Failed with result 'oom-kill'|after using all available RAM"),
+    Wording("killed", "cpu",
+            "Dask distributed/worker_memory.py; earlyoom kill.c; systemd src/oom/oomd-manager.c; "
+            "HTCondor vanilla_proc.cpp; logs of Ray, PBS, YARN, ECS, Kaggle, SageMaker "
+            "and Vertex AI",
+            "memorybudget toprocessuid duetomemory memorylimit systemmemorylow memoryonnode "
+            "jobkilled morememory replicaslow",
+            r"exceeded \d+% memory budget|sending SIG(?:TERM|KILL) to process \d+ uid \d"
+            r"|Killed /\S{1,300} due to memory|has gone over (?:cgroup )?memory limit"
+            r"|System memory low at node|of the memory on node \S{1,200} is used"
+            r"|PBS: job killed: [pv]?mem|by (?:YARN|Yarn) for exceeding (?:physical )?memory limits"
+            r"|[Cc]ontainer killed due to memory usage|notebook tried to allocate more memory"
+            r"|Please use an instance type with more memory|Replicas low on memory"),
     Wording("sigkill", "cpu",
             "PyTorch DataLoader.cpp, spawn.py and elastic; DeepSpeed launcher/launch.py; "
             "joblib's loky; Open MPI; logs of shells",
@@ -255,17 +295,28 @@ WORDINGS = (
     Wording("worker_gone", "cpu", "PyTorch torch/utils/data/dataloader.py",
             "exitedunexpectedly",
             r"DataLoader worker \(pid\(s\) [\d, ]+\) exited unexpectedly", weight=LIKELY),
+    Wording("process_gone", "cpu",
+            "Python concurrent/futures/process.py; datasets utils/py_utils.py; logs of Ray and "
+            "Jupyter",
+            "abruptly workerdiedorwaskilled appearstohavedied deadkernelerror",
+            "the process pool was terminated abruptly|subprocesses has abruptly died"
+            "|A worker died or was killed|appears to have died|DeadKernelError: Kernel died",
+            weight=LIKELY),
     Wording("unfamiliar", "device", "any program",
-            f"{_OOM} failedtoallocate unabletoallocate",
+            f"{_OOM} failedtoallocate unabletoallocate enough insufficient requiresmore "
+            "memoryquota memorylimit",
             r"(?:Error|Exception|ERROR)\b.{0,120}?(?:(?<!run )[Oo]ut of [Mm]emory"
-            r"|(?:[Ff]ailed|[Uu]nable) to allocate .{0,40}(?:memory|bytes|buffer))"
+            r"|(?:[Ff]ailed|[Uu]nable) to allocate .{0,40}(?:memory|bytes|buffer)"
+            r"|(?:[Nn]ot enough|[Ii]nsufficient|requires more) (?:\w{1,9} )?(?:[Mm]emory|V?RAM)"
+            r"|[Mm]emory (?:quota|limit) (?:.{0,20} )?exceeded)"
             r"|OutOfMemoryError(?=: \w)", weight=LIKELY),
     # Not a failure: it explains a kill or a lost worker in another way.
     Wording("excuse", "cpu",
             "Slurm src/slurmd/slurmstepd/req.c; PyTorch DataLoader.cpp; logs of LSF",
-            "DUETO bysignal freeze_support TERM_",
+            "DUETO bysignal freeze_support TERM_ SIGSEGV segmentationfault",
             r"DUE TO (?:TIME LIMIT|PREEMPTION|NODE FAILURE)|TERM_(?:RUNLIMIT|OWNER)|freeze_support"
-            r"|is killed by signal: (?:Segmentation|Aborted|Terminated|Illegal|Floating)",
+            r"|is killed by signal: (?:Segmentation|Aborted|Terminated|Illegal|Floating)"
+            r"|SIGSEGV received at|Fatal Python error: Segmentation fault",
             weight=LIKELY),
 )
 # fmt: on

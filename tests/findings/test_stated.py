@@ -126,6 +126,22 @@ TWINS = [
     ("NCCL WARN Failed to CUDA malloc 4096 bytes", "unknown"),
     ("Ran out of memory in memory space sflag", "kernel_limit"),
     ("WidgetError: the widget is out of memory", "unknown"),
+    ("WidgetError: not enough video memory for 9 widgets", "unknown"),
+    ("=>> PBS: job killed: mem job total 9 kb exceeded limit 8 kb", "host_memory"),
+    ("Job has gone over cgroup memory limit of 2048 megabytes.", "host_memory"),
+    ("Worker tcp://node:1 (pid=5) exceeded 95% memory budget. Restarting...", "host_memory"),
+    ("Killed /user.slice/a.scope due to memory used (9) / total (10)", "host_memory"),
+    ('sending SIGTERM to process 7 uid 1000 "python": badness 900', "host_memory"),
+    ("RayOutOfMemoryError: More than 95% of the memory on node a is used", "host_memory"),
+    ("Your notebook tried to allocate more memory than is available.", "host_memory"),
+    ("OpenBLAS error: Memory allocation still failed after 10 retries", "host_memory"),
+    ("Couldn't open shared file mapping: <torch_5_77>, error code: <1455>", "host_memory"),
+    ("RuntimeError: CUDA out of memory occurred when warming up sampler with 9", "kv_cache"),
+    ("[metal::malloc] Attempting to allocate 34359738368 bytes which is", "request_too_large"),
+    (
+        f"{FULL}\nBrokenProcessPool: A process in the process pool was terminated abruptly",
+        "live_bytes",
+    ),
 ]
 
 
@@ -150,6 +166,17 @@ def test_other_wordings_and_figures(tmp_path, text, verdict):
             "needs 2.50 TiB of the device's 90.0 GiB",
         ),
         ("CUDA ran out of memory outside PyTorch's allocator. If this", "a GPU library could not"),
+        ("std::bad_alloc: cudaErrorMemoryAllocation: out of memory", "on a GPU"),
+        ("std::bad_alloc: out_of_memory: CUDA error at: resource.hpp", "on a GPU"),
+        ("failed to cudaMalloc 1610612736 bytes (error 2 out of memory)", "allocate 1.50 GiB"),
+        ("MODULE:PT_DEVMEM Allocation failed for size::2097152 (2)MB", "allocate 2.00 MiB"),
+        ("Some modules are dispatched on the CPU or the disk. Make", "quantized weights do not"),
+        ("No executable batch size found, reached zero.", "no batch size fits"),
+        (
+            'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"',
+            "request failed",
+        ),
+        ("One of the subprocesses has abruptly died during map operation.", "Failed on the host"),
     ],
 )
 def test_a_title_has_what_its_message_says(tmp_path, text, words):
@@ -164,6 +191,8 @@ def test_a_title_has_what_its_message_says(tmp_path, text, words):
         "INFO Free memory on device (23.5/24.0 GiB) on startup. Desired GPU memory utilization is",
         "*** JOB 5 ON n1 CANCELLED AT 10:00 DUE TO TIME LIMIT ***\nsrun: error: n1: task 0: Killed",
         '{"State": {"OOMKilled": false}}',
+        "*** SIGSEGV received at time=5 ***\nA worker died or was killed while executing a task",
+        "UserWarning: there may be not enough memory for a larger cache",
         "    except MemoryError:\nValueError: bad shape",
         "Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.00GiB. The caller indicates",
     ],

@@ -253,6 +253,11 @@ EXPLANATIONS = {
         ["Too little RAM or shared memory is a common cause, and so is a crash in the data set."],
         ["Run with num_workers=0 to see the error, and look at dmesg -T and df -h /dev/shm."],
     ),
+    "process_gone": Explanation(
+        ["a process died, and the message does not say why"],
+        ["A kill for its use of RAM is a common cause, and so is a crash in native code."],
+        [f"Look at dmesg -T | grep -i 'killed process'. If it is listed, add RAM, or {_LESS_HOST}"],
+    ),
     "shm": Explanation(
         ["shared memory (/dev/shm) is full"],
         ["Processes pass data through it, and a container gets only 64 MiB by default."],
@@ -283,6 +288,26 @@ EXPLANATIONS = {
             "Give vLLM a larger share of the card with gpu_memory_utilization, lower "
             "max_model_len, or shrink the weights by quantisation or tensor_parallel_size.",
         ],
+    ),
+    "warm_up": Explanation(
+        ["the KV cache leaves vLLM no room for its largest batch"],
+        ["The cache takes all of vLLM's share of the card that the weights leave."],
+        [f"Lower max_num_seqs or gpu_memory_utilization. {_SMI}"],
+    ),
+    "dispatched": Explanation(
+        ["the quantized weights do not fit in the memory that is free"],
+        ["transformers found this before it loaded them.", _NO_FIGURES],
+        [f"{_SMI} Delete any earlier model. streamprof fit --model NAME shows the need."],
+    ),
+    "no_batch": Explanation(
+        ["no batch size fits"],
+        ["Accelerate lowered the batch to one, so the batch is not the cause."],
+        [f"{FIND_HOLDERS} {_SMI}"],
+    ),
+    "no_report": Explanation(
+        ["a request failed, and PyTorch could not read the figures for its message"],
+        ["It asks NVML for them, which a MIG slice or a Jetson does not allow."],
+        _HOLDERS,
     ),
     "static_share": Explanation(
         ["the weights leave SGLang no room for its KV cache"],
@@ -338,7 +363,7 @@ EXPLANATIONS = {
         [f"{_LEAVE_ROOM} CUDA_LAUNCH_BLOCKING=1 shows an earlier error."],
     ),
     "cudnn": Explanation(
-        ["cuDNN or cuBLAS could not run, which is often a full GPU"],
+        ["a library such as cuDNN could not run, which is often a full GPU"],
         ["The message does not prove it: libraries of the wrong version give it too."],
         ["Halve the batch. If the error stays while {smi} shows room, memory is not the cause."],
     ),

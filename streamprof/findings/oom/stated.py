@@ -25,13 +25,14 @@ _NAMED = {
     "host_memory": "host pinned paging_file kernel slurm container killed sigkill mappings",
     "shared_memory": "shm sigbus",
     "kernel_limit": "triton vmem",
-    "kv_cache": "kv_cache static_share",
+    "kv_cache": "kv_cache static_share warm_up",
     "limit": "fraction",
     "request_too_large": "at_once",
     "bad_size": "overflow",
     "other_processes": "share",
     "live_bytes": "tpu",
-    "unknown": "driver library cudnn nccl xla tensorflow other worker_gone unfamiliar",
+    "unknown": "driver library cudnn nccl xla tensorflow other worker_gone process_gone no_report "
+    "dispatched no_batch unfamiliar",
 }
 _VERDICTS = {name: verdict for verdict, names in _NAMED.items() for name in names.split()}
 # A recording knows its own process better than a message does, but it cannot see these.

@@ -16,7 +16,14 @@ from streamprof.snapshot.findings import Finding
 
 _GIB = 2**30
 _NEARLY_FULL = 0.85
-_SMI = {"rocm": "rocm-smi", "xpu": "xpu-smi", "npu": "npu-smi", "mps": "Activity Monitor"}
+_SMI = {
+    "rocm": "rocm-smi",
+    "xpu": "xpu-smi",
+    "npu": "npu-smi",
+    "mps": "Activity Monitor",
+    "mlu": "cnmon",
+    "hpu": "hl-smi",
+}
 _STATE = ("{live} live", "{reserved} reserved", "{device_free} free on the device")
 _PARTS = {
     "request": "the request's size",
@@ -34,6 +41,7 @@ _HEADINGS = {
     "sigkill": "Killed",
     "sigbus": "Failed",
     "worker_gone": "Failed",
+    "process_gone": "Failed",
     "cudnn": "Failed",
     "triton": "Out of kernel resources",
     "vmem": "Out of kernel resources",

@@ -14,6 +14,7 @@ from streamprof.readers.output.tracebacks import Traceback, read_traceback
 _REACH = 4000  # lines of all ranks, in which one's traceback or message may lie
 _MESSAGE_LINES = 40
 _RIVALS = 256  # that one failure is compared with, so that thousands of ranks stay quick
+_VAGUEST = ("worker_gone", "process_gone", "unfamiliar")
 _DIGIT = re.compile(r"\d")
 _NAMED_RANK = re.compile(r"(?<![\w-])rank *[ =:] *(\d{1,7})\b")
 
@@ -90,7 +91,7 @@ def distinct(failures: Iterable[Failure]) -> list[Failure]:
 
     def order(position: int) -> tuple[tuple[int, int], bool]:
         message = listed[position].message
-        return _worth(message), message.wording not in ("worker_gone", "unfamiliar")
+        return _worth(message), message.wording not in _VAGUEST
 
     for position in sorted(range(len(listed)), key=order, reverse=True):
         echo = listed[position]
