@@ -191,7 +191,7 @@ WORDINGS = (
             "modulesaredispatched", "Some modules are dispatched on the CPU or the disk",
             weight=FULL),
     Wording("no_batch", "device", "Accelerate utils/memory.py",
-            "noexecutablebatch", "No executable batch size found"),
+            "noexecutablebatch", "No executable batch size found", weight=LIKELY),
     # vLLM and SGLang
     Wording("warm_up", "cuda", "vLLM vllm/v1/worker/gpu_model_runner.py",
             "warmingup", "CUDA out of memory occurred when warming up", weight=FULL),
