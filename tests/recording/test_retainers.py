@@ -50,6 +50,11 @@ PROGRAMS = {
         for _ in range(8):
             holder.items.add(train())  # stores
     """,
+    ("earlier", "container"): """
+        earlier = []
+        for _ in range(8):
+            earlier = earlier + [train()]  # stores
+    """,
     ("answers", "container"): """
         import concurrent.futures
         answers = {}

@@ -174,19 +174,20 @@ def _fitting(path: Path, depth: int, is_regrown: bool) -> Watchpoint | None:
     ):  # filled in advance
         free = next(place for place, item in enumerate(retainer) if item is retainer[-1])
         return _Change(retainer, lambda items: items[free] if free < len(items) else None)
+    if depth == 1:
+        reader = _reader(path.owner, Edge("item", edge.key))
+    else:
+        reader = _reader(path.links[depth - 2].target, edge)
     if length(retainer) is not None and type(retainer) is not tuple and not is_regrown:
-        growth = _Change(retainer, lambda container: container)
         entry = _reader(retainer, path.links[depth].edge)  # in which a graph may be growing
-        return growth if entry is None else _Either(growth, _Change(*entry))
+        # A longer container may also take its place, as in `kept = kept + [x]`.
+        others = (_Change(*each) for each in (entry, reader) if each)
+        return _Either(_Change(retainer, lambda container: container), *others)
     if depth == 1 and isinstance(path.owner, CodeType):
         assignment = _Assignment(str(edge.key), path.owner)
         if type(retainer) is Tensor and _state(retainer)[2] > 1:
             return _Either(assignment, _Change(retainer, lambda tensor: tensor))  # written in place
         return assignment
-    if depth == 1:
-        reader = _reader(path.owner, Edge("item", edge.key))
-    else:
-        reader = _reader(path.links[depth - 2].target, edge)
     if reader is not None:
         return (_Regrowth if is_regrown else _Change)(*reader)
     return _Assignment(str(edge.key), None) if edge.style == "attribute" else None
