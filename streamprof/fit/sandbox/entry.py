@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from streamprof.fit.sandbox import confinement, syscalls
 from streamprof.fit.sandbox.plan import REFUSED_STATUS, Plan, remove_tree
-from streamprof.fit.sandbox.supervisor import Supervisor
+from streamprof.fit.sandbox.supervisor import Supervisor, kill
 
 _LANDLOCK_WITH_TCP = 4
 _SEATBELT = "/usr/bin/sandbox-exec"
@@ -54,7 +54,8 @@ def _run_in_an_overlay(plan: Plan, command: list[str]) -> None:
         os.kill(worker, signal.SIGKILL)
         os.waitpid(worker, 0)
         return
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    # An exception could come while a process is off the list, which would then never be ended.
+    signal.signal(signal.SIGTERM, lambda *_: kill(worker))
     try:
         ours.send(b"go")
         status = os.waitstatus_to_exitcode(supervisor.run())

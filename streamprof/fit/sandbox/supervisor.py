@@ -106,17 +106,17 @@ class Supervisor:
                 except ProcessLookupError:  # it was killed meanwhile
                     pass
                 except OSError:  # it may neither go on with its call undecided, nor wait for ever
-                    _kill(tid)
+                    kill(tid)
 
     def end(self) -> None:
         """Returns once none is left that could still write."""
         with suppress(ChildProcessError):
             for tid in (*self._threads, *self._early):
-                _kill(tid)
+                kill(tid)
             while True:
                 tid, status = os.waitpid(-1, _THREADS_TOO)
                 if os.WIFSTOPPED(status):
-                    _kill(tid)
+                    kill(tid)
 
     def _stopped(self, thread: _Thread, number: int, event: int) -> None:
         if event == _SECCOMP:
@@ -193,7 +193,7 @@ class Supervisor:
         trial.is_over = True
         for thread in self._threads.values():
             if thread.trial is trial:
-                _kill(thread.tid)
+                kill(thread.tid)
         summary = {
             "discarded": list(map(os.fsdecode, trial.overlay.discarded())),
             "too_large": list(map(os.fsdecode, trial.overlay.too_large.values())),
@@ -240,19 +240,19 @@ def _at_edge_of_call(thread: _Thread) -> None:
         header = confinement.filter_header(_READS, call.push(_READS))
         call.become("seccomp", *confinement.SET_FILTER, header)
         call.repeats = thread.reads_are_traced = True
-        call.then = lambda result: _kill(thread.tid) if result else None
+        call.then = lambda result: kill(thread.tid) if result else None
         call.begin()
 
 
 def _resume(thread: _Thread, delivered: int = 0) -> None:
     if thread.trial.is_over:
-        _kill(thread.tid)
+        kill(thread.tid)
     else:
         must_stop = thread.call is not None or thread.is_behind
         ptrace(UNTIL_SYSCALL if must_stop else CONTINUE, thread.tid, 0, delivered)
 
 
-def _kill(tid: int) -> None:
+def kill(tid: int) -> None:
     with suppress(ProcessLookupError):
         os.kill(tid, signal.SIGKILL)
 
