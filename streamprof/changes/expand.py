@@ -28,7 +28,7 @@ class Expand(Change):
             for tensor in recorded.lifetimes
             if operator(tensor) == "repeat"
             and tensor.start <= moment < tensor.end
-            and job.could_expand.get(tensor.event.shape or ())
+            and recorded.handling(tensor).only_broadcasts
             and _is_only_read(recorded, tensor)
         ]
         if copy := max(copies, key=lambda tensor: tensor.size, default=None):

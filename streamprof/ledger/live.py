@@ -77,8 +77,6 @@ class LiveState(Handler):
         self.survivor_listeners: list[SurvivorListener] = []
         self.birth_watchers: list[Callable[[Tensor], object]] = []
         self.free_watchers: list[Callable[[Tensor], object]] = []
-        # By an operator's name. Unlike `on_operator`, these make no reader decode every call.
-        self.call_watchers: dict[str, Callable[[Operator], None]] = {}
         # Of each call that follows a use, with its ids, unless its name is the next expected one.
         self.expected_calls: Iterator[str] = iter(())
         self.use_watchers: list[Callable[[Any, Sequence[int]], None]] = []
@@ -120,7 +118,7 @@ class LiveState(Handler):
         """
         clock, tensors, categories = self.clock, self.tensors, self.categories
         birth_watchers, free_watchers = self.birth_watchers, self.free_watchers
-        call_watchers, on_operator = self.call_watchers, dispatch.get(Operator)
+        on_operator = dispatch.get(Operator)
         waiting, retiring, retired = self.names.waiting, self.names.retiring, self.names.retired
         innermost, no_scope = self.scopes.innermost, self.scopes.root
         now, slice_end, saw_use = clock.now, self._slice_end, self.saw_use
@@ -185,8 +183,9 @@ class LiveState(Handler):
                 if saw_use:
                     device.born.append(tensor)
                     device.levels.append(total)
-                for watcher in birth_watchers:
-                    watcher(tensor)
+                if birth_watchers:
+                    for watcher in birth_watchers:
+                        watcher(tensor)
 
             elif kind is TensorRelease:
                 if event.t < now or (now := event.t) >= slice_end:
@@ -249,9 +248,7 @@ class LiveState(Handler):
                 now = event.t if event.t >= now else self._advance(event, now)[0]
                 if event.detail:
                     clock.events -= 1
-                if event.name in call_watchers:
-                    call_watchers[event.name](event if kind is Operator else event.with_shapes())
-                if event.t == last_use.t and event.name != next(self.expected_calls, None):
+                if now == last_use.t and event.name != next(self.expected_calls, None):
                     for use_watcher in self.use_watchers:
                         use_watcher(event, last_use.ids)
                 if on_operator and kind is Operator:

@@ -51,7 +51,6 @@ class Job(NamedTuple):
     garbage: Mapping[int | None, Retainer]  # by the stack of tensors that only a cycle held
     has_failure: bool  # of a request, in any pass
     passes: Sequence[Recorded]  # with the peak of each phase, the highest first
-    could_expand: Mapping[tuple[int, ...], bool]  # by the shape of a `repeat`'s result
     retained_graphs: Mapping[str, bool]  # by line, whether a later backward pass needs that
     is_complete: bool  # the program came to its end, and the log has all of its uses
 

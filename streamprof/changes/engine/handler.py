@@ -3,7 +3,7 @@
 from streamprof.base.text import shorten
 from streamprof.changes.engine.change import Job
 from streamprof.changes.engine.estimator import Estimator
-from streamprof.events import Operator, RetainedGraph, Retainer
+from streamprof.events import RetainedGraph, Retainer
 from streamprof.events.devices import is_accelerator
 from streamprof.handlers.passes import Passes
 from streamprof.ledger.handler import Handler
@@ -31,20 +31,12 @@ class OptionsHandler(Handler):
         self._known: dict[DeviceState, tuple[object, list[Option]]] = {}
         self._kept_graphs: dict[tuple[int | None, str], Retainer] = {}
         self._garbage: dict[int | None, Retainer] = {}
-        self._could_expand: dict[tuple[int, ...], bool] = {}
-        live.call_watchers["aten::repeat"] = self._saw_repeat
         self._retained_graphs: dict[str, bool] = {}
 
     def on_retained_graph(self, event: RetainedGraph) -> None:
         if len(self._retained_graphs) < MAX_SITES:
             self._retained_graphs[shorten(event.line, MAX_LINE)] = event.is_needed
             self._known.clear()
-
-    def _saw_repeat(self, call: Operator) -> None:
-        if len(self._could_expand) < MAX_SITES:
-            for given, made in zip(call.input_shapes or (), call.output_shapes or (), strict=False):
-                could = all(a in (1, b) for a, b in zip(given[::-1], made[::-1], strict=False))
-                self._could_expand[made] = could and self._could_expand.get(made, True)
 
     def on_keeper(self, event: Retainer) -> None:
         # The collector cannot free a cycle that goes through a graph.
@@ -103,7 +95,6 @@ class OptionsHandler(Handler):
             self._garbage,
             has_failure=bool(passes.failures),
             passes=recorded,
-            could_expand=self._could_expand,
             retained_graphs=self._retained_graphs,
             is_complete=_is_complete(snapshot),
         )

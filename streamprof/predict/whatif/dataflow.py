@@ -35,6 +35,7 @@ class Handling(Struct, gc=False):
     is_refilled: bool = False  # it was written after it was read, as a replay buffer is
     times_cloned: int = 0
     origin: Handling | None = None  # of the tensor that it is a clone of
+    only_broadcasts: bool | None = None  # it is a `repeat` along axes of one element
     is_reshaped: bool = False  # a clone was read in a shape other than its own
 
 
@@ -72,6 +73,8 @@ class Dataflow(Handler):
         if len(self._calls) < _MOST_CALLS:
             self._calls.append(sys.intern(call.name))
         name, given = call.name.removeprefix("aten::"), list(map(self._live.tensors.get, ids))
+        if name == "repeat":
+            self._saw_repeat(_with_shapes(call))
         unsure: list[tuple[int, Tensor, Handling]] = []
         for number, tensor in enumerate(given):
             if not tensor or tensor.size < _LEAST_SIZE or not (handling := self._at(tensor)):
@@ -89,14 +92,23 @@ class Dataflow(Handler):
             if handling.most_read < 1 or handling.origin:
                 unsure.append((number, tensor, handling))
         if unsure:
-            _note_parts(unsure, given, call if isinstance(call, Operator) else call.with_shapes())
+            _note_parts(unsure, given, _with_shapes(call))
 
     def _saw_clone(self, origin: Handling) -> None:
-        """A call is logged after its result's birth."""
         origin.times_cloned += 1
-        made = next(reversed(self._live.tensors.values()))
-        if made.event.op == "aten::clone" and (handling := self._at(made)):
+        if handling := self._of_result("aten::clone"):
             handling.origin = origin
+
+    def _saw_repeat(self, call: Operator) -> None:
+        if (handling := self._of_result(call.name)) and call.input_shapes and call.output_shapes:
+            axes = zip(call.input_shapes[0][::-1], call.output_shapes[0][::-1], strict=False)
+            is_broadcast = all(given in (1, made) for given, made in axes)
+            handling.only_broadcasts = is_broadcast and handling.only_broadcasts is not False
+
+    def _of_result(self, operator: str) -> Handling | None:
+        """A call is logged after its result's birth."""
+        made = next(reversed(self._live.tensors.values()), None)
+        return self._at(made) if made and made.event.op == operator else None
 
     def _at(self, tensor: Tensor) -> Handling | None:
         event, declaration = tensor.event, tensor.declaration
@@ -105,6 +117,10 @@ class Dataflow(Handler):
         if handling is None and len(self._sites) < MAX_SITES:
             handling = self._sites[site] = Handling()
         return handling
+
+
+def _with_shapes(call: Operator | UnreadOperator) -> Operator:
+    return call if isinstance(call, Operator) else call.with_shapes()
 
 
 def _note_parts(
