@@ -162,6 +162,9 @@ def _is_causal(recorded: Recorded, softmax: PassTensor) -> bool:
     """Then the kernel needs no mask. Without one for padding, transformers sees to that."""
     if not recorded.is_transformers_model:
         return _has_a_triangle(recorded, softmax)
+    bands = (tensor for tensor in recorded.forward if operator(tensor) == "gt")
+    if any(f.file.endswith("masking_utils.py") for e in bands for f in recorded.frames(e)[:1]):
+        return False  # a sliding window, whose width is unknown; a wide one would need no mask
     if (softmax.event.shape or ())[0] == 1:  # one example needs no padding
         return True
     given = [e for e in recorded.of("input") if len(e.event.shape or ()) > 1]

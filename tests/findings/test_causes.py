@@ -100,6 +100,7 @@ FORMS = {
     "near_causes.py one_line_for_both_phases": "no_grad",
     "near_causes.py two_models_after_training": "no_grad",
     "near_causes.py softmax_as_a_module": "fused_attention",
+    "near_causes.py sliding_window": "fused_attention",
     "near_causes.py distances_for_three_callers": "chunk",
     "near_causes.py rebuilt_for_saving": "avoid_copy",
     "near_causes.py strided_outlier": "cap_length",

@@ -1054,4 +1054,14 @@ def batch_beside_the_next():
             del images
 
 
+def sliding_window():
+    from transformers import MistralConfig, MistralModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "sliding_window": 64}
+    kernel = "sdpa" if FIXED else "eager"
+    model = MistralModel(MistralConfig(vocab_size=9, attn_implementation=kernel, **sizes))
+    train(model, lambda _: model(torch.randint(9, (1, 768)), use_cache=False)[0].mean())
+
+
 globals()[sys.argv[1]]()
