@@ -101,9 +101,9 @@ WORDINGS = (
             r"Cuda failure \d* 'out of memory'|Failed to CUDA [cm]alloc(?= \d| async)",
             {"size": r"CUDA [cm]alloc(?: async)? #"}, FULL),
     Wording("pinned", "cpu", "NCCL src/include/alloc.h; XLA device_host_allocator.h; logs",
-            "hostalloc pinnedmemory pinnedhost mallochost",
+            "hostalloc pinnedmemory pinnedhost mallochost bytesonhost",
             r"(?:cudaHostAlloc|cudaMallocHost).{0,80}(?:out of memory|failed)"
-            r"|Failed to CUDA host alloc"
+            r"|Failed to CUDA host alloc|alloc \d+ bytes on host: CUDA_ERROR_OUT_OF_MEMORY"
             r"|(?:[Ff]ailed to|[Cc]ould not) alloc(?:ate)? .{0,30}pinned (?:host )?memory"),
     Wording("driver", "cuda", "CUDA cuda.h and driver_types.h; PyTorch c10/cuda/driver_api.h; "
             "Triton backends/*/driver.c; bitsandbytes ops.cuh; logs of TensorRT",
@@ -147,6 +147,9 @@ WORDINGS = (
             "cudamallocretry bad_alloc",
             r"cudaMalloc retry failed: out of memory"
             r"|std::bad_alloc: (?:out_of_memory|CUDA|RMM|cuda)"),
+    Wording("other", "cuda", "logs of TensorFlow and JAX",
+            "fromdevice:cuda_error", r"\(\d+ bytes\) from device: CUDA_ERROR_OUT_OF_MEMORY",
+            {"size": r"\(#\)"}),
     Wording("at_once", "mps", "logs of MLX",
             "metal::malloc", r"\[metal::malloc\] Attempting to(?= allocate \d+ bytes which)",
             _ASKED, FULL),

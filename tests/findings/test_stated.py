@@ -92,6 +92,8 @@ TWINS = [
     (old(256, 24, 3, 40, 3.1), "outside_allocator"),
     (IN_CONTAINER.format(18, 6, 5.5), "other_processes"),
     (IN_CONTAINER.format(0.5, 23.5, 23), "live_bytes"),
+    (IN_CONTAINER.replace("24.00", "4.00").format(0.1, 3.4, 2.55), "live_bytes"),
+    ("failed to alloc 4096 bytes on host: CUDA_ERROR_OUT_OF_MEMORY: out of memory", "host_memory"),
     (f"{FULL}\nRuntimeError: CUDA error: out of memory\n  exitcode  : -9 (pid: 5)", "live_bytes"),
     (FULL.replace(" ", "\N{NARROW NO-BREAK SPACE}"), "live_bytes"),
     ("runner stopped: signal: killed", "host_memory"),
@@ -171,6 +173,10 @@ def test_other_wordings_and_figures(tmp_path, text, verdict):
         ("failed to cudaMalloc 1610612736 bytes (error 2 out of memory)", "allocate 1.50 GiB"),
         ("MODULE:PT_DEVMEM Allocation failed for size::2097152 (2)MB", "allocate 2.00 MiB"),
         ("Some modules are dispatched on the CPU or the disk. Make", "quantized weights do not"),
+        (
+            "failed to allocate 1.00G (1073741824 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY",
+            "1.00 GiB",
+        ),
         ("No executable batch size found, reached zero.", "no batch size fits"),
         (
             'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"',

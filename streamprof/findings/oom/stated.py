@@ -179,7 +179,8 @@ class Statement:
             own = said.process or sum(said.processes) - others
             within = own - (said.reserved or own)
             cause = "within" if 2 * within > outside else "unlisted" if own else None
-            found.append(Cause("outside_allocator", outside, cause))
+            if cause != "within" or within > _CONTEXT:  # or it is a context beside a desktop
+                found.append(Cause("outside_allocator", outside, cause))
         return found
 
     @property
