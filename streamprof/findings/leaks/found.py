@@ -112,10 +112,8 @@ def grouped(leaks: Iterable[Leak]) -> list[list[Leak]]:
     """A finding's worth for each retainer or site. Of many sites, all but the chief share one."""
     shares: dict[str | None, list[Leak]] = defaultdict(list)
     for leak in sorted(leaks, key=lambda leak: (-leak.trend.rate, leak.site)):
-        # The states of one metric are emptied together.
-        owner = leak.keeper.rpartition(".")[0] if leak.keeper and _is_stored_by_metric(leak) else ""
         whole = next((k for k, group in shares.items() if k and _is_part(leak, group)), None)
-        shares[whole or owner or leak.keeper].append(leak)
+        shares[whole or leak.keeper].append(leak)
     rest = shares.pop(None, [])
     alone, rate = len(rest), sum(leak.trend.rate for leak in rest)
     if alone > MOST_FINDINGS:
@@ -124,10 +122,12 @@ def grouped(leaks: Iterable[Leak]) -> list[list[Leak]]:
 
 
 def _is_part(leak: Leak, group: list[Leak]) -> bool:
-    """It is in one entry of their container, or is a scrap of their graph that no search found."""
+    """Of their metric, of an entry of their container, or a nameless scrap of their graph."""
     chief = group[0]
-    if leak.keeper:
-        return re.match(rf"{re.escape(chief.keeper or '')}\[\d+\]", leak.keeper) is not None
+    if leak.keeper and chief.keeper:
+        are_siblings = leak.keeper.rpartition(".")[0] == chief.keeper.rpartition(".")[0] != ""
+        is_state = are_siblings and any(map(_is_stored_by_metric, (leak, chief)))
+        return is_state or bool(re.match(rf"{re.escape(chief.keeper)}\[\d+\]", leak.keeper))
     is_graph = chief.retainer is not None and chief.retainer.kinds[:1] == ("graph",)
     is_scrap = is_graph and leak.trend.rate < _SCRAP * sum(x.trend.rate for x in group)
     return is_scrap and any(x.site[1] == leak.site[1] for x in group)
