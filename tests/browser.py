@@ -66,7 +66,8 @@ def narrow(page):
     page.set_viewport_size(PHONE)
     try:
         page.wait_for_function(
-            "JSON.parse(document.getElementById('plot').dataset.area).right < 420"
+            # A bare expression would be compiled at each try, which the page's policy forbids.
+            "() => JSON.parse(document.getElementById('plot').dataset.area).right < 420"
         )
         yield
     finally:
