@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
-from operator import attrgetter
 
 from streamprof.changes.engine.change import Change, Code, Effect, Estimate, Job
 from streamprof.predict.whatif.lifetimes import (
@@ -20,7 +19,7 @@ from streamprof.predict.whatif.lifetimes import (
     once,
     total,
 )
-from streamprof.predict.whatif.runs import is_gates
+from streamprof.predict.whatif.runs import birth, is_gates
 
 _FEWEST_INPUTS = 8
 _FEWEST_SAMPLED = 3  # the light mode follows the first inputs, and then those that are larger
@@ -31,7 +30,6 @@ _OUTLIER = 2  # times the longest usual one
 _STRIDES = (1, 2, 4, 8, 16)
 _LEAST_STRIDED = 64  # a smaller extent may be one by chance
 _MOST_TRIED = 16  # of the inputs, the largest first; a loop that generates has one for each token
-_START = attrgetter("start")
 
 Shape = tuple[int, ...]
 
@@ -143,7 +141,7 @@ def _estimate(
 def capped(
     stack: int | None, limits: Shape, recorded: Recorded, lifetimes: PassTensors
 ) -> PassTensors:
-    born = sorted(lifetimes, key=_START)
+    born = sorted(lifetimes, key=birth)
     inputs = [
         tensor
         for tensor in born
@@ -158,11 +156,11 @@ def capped(
         if not longer:
             continue
         # In training, the next batch may be fetched before this one is used.
-        later = len(inputs) if recorded.trains else bisect_right(inputs, given.start, key=_START)
+        later = len(inputs) if recorded.trains else bisect_right(inputs, given.start, key=birth)
         span = given.start, inputs[later].start if later < len(inputs) else given.end
         if not given.is_renewed and len(_batches(recorded)[_kind(given)]) >= _FEWEST_INPUTS:
             span = _turn(recorded, given)
-        first, last = (bisect_left(born, time, key=_START) for time in span)
+        first, last = (bisect_left(born, time, key=birth) for time in span)
         made = [
             tensor
             for tensor in born[first:last]

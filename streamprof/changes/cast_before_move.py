@@ -37,9 +37,9 @@ class CastBeforeMove(Change):
     is_about_the_peak = True
 
     def estimates(self, recorded: Recorded, job: Job) -> Iterator[Estimate]:
-        if not (wide := _wide(recorded)):
+        cast, wide = recorded.peak_birth, _wide(recorded)
+        if cast is None or not wide:
             return
-        cast = next(e for e in recorded.lifetimes if e.start == recorded.peak_moment)
         size, line = f"In float32 they take {format_size(total(wide))}.", recorded.line(cast)
         if job.on_accelerator and all(operator(tensor) == "_to_copy" for tensor in wide):
             code = self.code.filled(dtype=cast.event.dtype)

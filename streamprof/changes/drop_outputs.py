@@ -21,7 +21,7 @@ from streamprof.predict.whatif.lifetimes import (
 )
 from streamprof.predict.whatif.model_calls import model_calls
 from streamprof.predict.whatif.references import References
-from streamprof.predict.whatif.runs import is_unread_copy
+from streamprof.predict.whatif.runs import is_unread_copy, last_needed
 
 _FEWEST = 3
 _LEAST_SHARE = 0.15  # of the peak
@@ -61,10 +61,6 @@ def _site(tensor: PassTensor) -> Site:
     return tensor.event.stack, tensor.event.op
 
 
-def _done(tensor: PassTensor) -> float:
-    return tensor.last_use or tensor.start
-
-
 def _outliving(recorded: Recorded) -> dict[PassTensor, float]:
     """With when each would go. With gradients, autograd may hold any but an unused copy."""
     copies = (e for e in recorded.forward if e.scope and e.phase == "forward" and is_unread_copy(e))
@@ -85,11 +81,11 @@ def _kept(made: PassTensors) -> Iterator[PassTensor]:
     for tensor in made:
         is_plain = (tensor.role, tensor.phase) == ("activation", "evaluation")
         is_cached = tensor.event.category == "kv_cache"  # which has a fix of its own
-        if is_plain and not is_cached and _done(tensor) <= last.start < tensor.end:
+        if is_plain and not is_cached and last_needed(tensor) <= last.start < tensor.end:
             by_site[_site(tensor)].append(tensor)
     for alike in by_site.values():
         # The next layer reads it, and so it is no skip connection.
-        is_listed = sum(_done(a) <= b.start for a, b in pairwise(alike)) >= _FEWEST
+        is_listed = sum(last_needed(a) <= b.start for a, b in pairwise(alike)) >= _FEWEST
         for tensor in alike:
             is_inner = tensor.scope != last.scope and tensor not in made[-_RESULTS:]
             if (is_inner and tensor.end > last.start + MOMENT) or (
@@ -108,7 +104,7 @@ def _single_calls(recorded: Recorded) -> Iterator[PassTensors]:
 def _unread(sites: set[Site], recorded: Recorded) -> dict[PassTensor, float]:
     """Those of earlier calls may still be there."""
     older = (e for e in recorded.lifetimes if e.start <= recorded.first and _site(e) in sites)
-    left = {e: recorded.first for e in older if _done(e) <= recorded.first and e.scope}
+    left = {e: recorded.first for e in older if last_needed(e) <= recorded.first and e.scope}
     return left | _outliving(recorded)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from streamprof.base.units import format_size, plural
 from streamprof.changes.engine.change import Change, Code, Estimate, Job, Script
 from streamprof.predict.whatif.lifetimes import MOMENT, PassTensor, PassTensors, Recorded, once
-from streamprof.predict.whatif.runs import computed, elements, is_filled, operator
+from streamprof.predict.whatif.runs import birth, computed, elements, is_filled, operator
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -191,7 +191,7 @@ def _fused(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
 
 def _result(made: PassTensors, softmax: PassTensor) -> PassTensor:
     """The kernel lays it out as the copy does that joins the heads."""
-    place = bisect_left(made, softmax.start, key=lambda tensor: tensor.start)
+    place = bisect_left(made, softmax.start, key=birth)
     after = made[place + 1 : place + _NEAR + 1]
     result = next(e for e in after if operator(e) in _PRODUCTS)
     copies = (e for e in after if operator(e) == "clone" and e.start == result.last_use)

@@ -11,7 +11,7 @@ from streamprof.events.frames import describe, is_user_frame
 from streamprof.events.roles import MODEL_STATE
 from streamprof.predict.whatif.lifetimes import MOMENT, PassTensor, PassTensors, Recorded, total
 from streamprof.predict.whatif.model_calls import last_read_by, model_calls
-from streamprof.predict.whatif.runs import calls
+from streamprof.predict.whatif.runs import calls, last_needed
 
 _LEAST_SHARE = 0.10  # of the peak
 _WORTH_MORE = 0.9  # of the peak that deleting leaves, for loading late to be advised as well
@@ -52,10 +52,10 @@ def _of_finished(recorded: Recorded, job: Job) -> Iterator[Estimate]:
         return
     newest = {(weight.name, weight.size): weight.start for weight in weights}
     used = [weight for weight in weights if weight.last_use is not None]
-    replaced = [e for e in used if e.name and _done(e) < newest[e.name, e.size]]
+    replaced = [e for e in used if e.name and last_needed(e) < newest[e.name, e.size]]
     # After a failure, this pass might still have come to them.
     is_whole = bool(model_calls(recorded)) and not recorded.has_failed
-    idle = [weight for weight in used if is_whole and _done(weight) < recorded.first]
+    idle = [weight for weight in used if is_whole and last_needed(weight) < recorded.first]
     # An unused head, or an expert that gets no token, is a part of a model that still runs.
     running = {_made_at(recorded, weight) for weight in _examples(set(used) - {*idle, *replaced})}
     parts = {e.event.stack for e in _examples(idle) if _made_at(recorded, e) in running}
@@ -63,16 +63,16 @@ def _of_finished(recorded: Recorded, job: Job) -> Iterator[Estimate]:
     idle = [e for e in idle if e.event.stack not in parts or e.start in called]
     if not (finished := list(dict.fromkeys((*replaced, *idle)))):
         return
-    names, end = {weight.name for weight in finished}, max(map(_done, finished))
+    names, end = {weight.name for weight in finished}, max(map(last_needed, finished))
     begins = min((e.start for e in weights if e.start > end), default=recorded.first)
     state = [
         tensor
         for tensor in recorded.lifetimes
         if tensor.role in MODEL_STATE - {"parameter"}
         and tensor.name.rpartition(".")[0] in names
-        and _done(tensor) < begins
+        and last_needed(tensor) < begins
     ]
-    end = max(map(_done, (*finished, *state))) + MOMENT
+    end = max(map(last_needed, (*finished, *state))) + MOMENT
     is_loaded_again = 2 * total(replaced) > total(finished)
     size = format_size(total((*finished, *state)))
     spans = {e.start: (e.start, end) for e in (*finished, *state)}
@@ -94,7 +94,9 @@ def _without_old_models(spans: Spans, recorded: Recorded, lifetimes: PassTensors
     again = (e for e in weights if e.event.stack in stacks and e.name and e.is_freed)
     newest = {(weight.name, weight.size): weight.start for weight in weights}
     old = {
-        e.start: (e.start, _done(e) + MOMENT) for e in again if _done(e) < newest[e.name, e.size]
+        e.start: (e.start, last_needed(e) + MOMENT)
+        for e in again
+        if last_needed(e) < newest[e.name, e.size]
     }
     return _only_during(old | spans, recorded, lifetimes)
 
@@ -109,10 +111,6 @@ def _of_other_models(recorded: Recorded, job: Job) -> set[float]:
 
 def _examples(weights: Iterable[PassTensor]) -> Iterable[PassTensor]:
     return {weight.event.stack: weight for weight in weights}.values()
-
-
-def _done(tensor: PassTensor) -> float:
-    return tensor.last_use or tensor.start
 
 
 def _made_at(recorded: Recorded, weight: PassTensor) -> str:

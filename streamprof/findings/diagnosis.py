@@ -57,10 +57,6 @@ def _at_stake(finding: Finding, snapshot: Snapshot) -> int:
     return finding.bytes if any(leaks) else max(finding.bytes, saving)
 
 
-def has_succeeded(snapshot: Snapshot) -> bool:
-    return snapshot.session is not None and snapshot.session.status == "success"
-
-
 def with_capacity(snapshot: Snapshot, capacity: int) -> None:
     """Redoes the verdicts and forecasts of a saved snapshot for a device of that size."""
     snapshot.given_capacity = capacity

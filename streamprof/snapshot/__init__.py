@@ -91,6 +91,10 @@ class Snapshot(Struct):
         accelerators = (d for name, d in self.devices.items() if is_accelerator(name))
         return is_accelerator(device) or not any(d.peak.bytes or d.coverage for d in accelerators)
 
+    @property
+    def has_succeeded(self) -> bool:
+        return self.session is not None and self.session.status == "success"
+
     def capacity_of(self, device: str) -> int | None:
         """The bytes that a device is held to: those that the user gave, or else its own."""
         given = self.given_capacity if self.is_scarce(device) else None

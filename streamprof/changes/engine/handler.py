@@ -111,5 +111,4 @@ class OptionsHandler(Handler):
 
 
 def _is_complete(snapshot: Snapshot) -> bool:
-    has_ended = snapshot.session is not None and snapshot.session.status == "success"
-    return has_ended and not snapshot.sampled
+    return snapshot.has_succeeded and not snapshot.sampled

@@ -10,7 +10,7 @@ from streamprof.changes.replace_in_turn import ReplaceInTurn
 from streamprof.changes.unload import Unload
 from streamprof.events.session import MEASURE
 from streamprof.findings import avoidable
-from streamprof.findings.diagnosis import Message, has_succeeded, wording
+from streamprof.findings.diagnosis import Message, wording
 from streamprof.findings.held.reach import Reach, is_compiled
 from streamprof.findings.held.uses import Saving, UseBooks
 from streamprof.findings.leaks.clock import IterationClock
@@ -80,7 +80,7 @@ class HeldHandler(Handler):
             if snapshot.sampled and not gap:
                 check.outcome, check.gap = "partial", _WENT_LIGHT
             snapshot.checks.append(check)
-        over, stacks = has_succeeded(snapshot), self._live.stacks
+        over, stacks = snapshot.has_succeeded, self._live.stacks
         small = avoidable.LEAST_SAVING if snapshot.host else SMALL_SAVING
         for device in () if gap else self._uses.devices:
             grown = [f for f in snapshot.findings if f.kind in _GROWTH and f.device == device.name]

@@ -1,6 +1,6 @@
 """A job that ended, or whose log stops, at the limit on the host's memory."""
 
-from streamprof.findings.diagnosis import Rule, has_succeeded
+from streamprof.findings.diagnosis import Rule
 from streamprof.snapshot import Snapshot
 from streamprof.snapshot.findings import Finding
 
@@ -12,7 +12,7 @@ class HostLimit(Rule):
 
     def report(self, snapshot: Snapshot) -> None:
         host = snapshot.host
-        if host is None or has_succeeded(snapshot):
+        if host is None or snapshot.has_succeeded:
             return
         has_ended = snapshot.session is not None and snapshot.session.status == "failure"
         # A program that could still write its end has failed for a reason of its own.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from streamprof.base.units import format_size
 from streamprof.findings.coverage import is_one_sample
-from streamprof.findings.diagnosis import has_succeeded, wording
+from streamprof.findings.diagnosis import wording
 from streamprof.findings.leaks.check import leak_check
 from streamprof.findings.leaks.clock import IterationClock
 from streamprof.findings.leaks.found import Leak, finding_of, grouped, growing, settled
@@ -90,7 +90,7 @@ class LeakHandler(Handler):
             sites = marked | inferred | {x.site: x for x in growing(marked.values())}
         else:  # a first sample may hold nothing but the warm-up
             sites = {key: x for key, x in marked.items() if x.trend.last >= WARM_UP}
-        gains = settled(self._retainers.shares(sites.values()), has_succeeded(snapshot))
+        gains = settled(self._retainers.shares(sites.values()), snapshot.has_succeeded)
         if not growing(gains) and any(x.trend.exemption == "larger_batches" for x in gains):
             snapshot.notes.append(_LARGER_BATCHES.format(state.name))
         readings = []
@@ -108,7 +108,7 @@ class LeakHandler(Handler):
         clock, device = self._clock, snapshot.devices[state.name]
         if device.totals:
             return []
-        is_over = has_succeeded(snapshot)
+        is_over = snapshot.has_succeeded
         window = Window(0, self._live.serial, snapshot.start, snapshot.t, is_over)
         if clock.now.step > 0:
             window = window._replace(first=clock.step_serial, start=clock.step_t)

@@ -16,7 +16,7 @@ from streamprof.predict.whatif.lifetimes import (
     Recorded,
     freed_by,
 )
-from streamprof.predict.whatif.runs import calls
+from streamprof.predict.whatif.runs import calls, last_needed
 
 Site = tuple[int | None, str, str | None]  # stack, scope and operator
 
@@ -36,7 +36,7 @@ def kept_graph(
 ) -> KeptGraph | None:
     """`named` are the stacks and scopes that the retainer names, which may be only some."""
     recorded, moment = passes[0], passes[0].peak_moment
-    idle = [e for e in recorded.lifetimes if _done(e) <= recorded.first and e.end > moment]
+    idle = [e for e in recorded.lifetimes if last_needed(e) <= recorded.first and e.end > moment]
     graph = [tensor for tensor in idle if _site(tensor)[:2] in named]
     if not any(tensor.last_use for tensor in graph):
         return None
@@ -76,10 +76,6 @@ def _site(tensor: PassTensor) -> Site:
     return tensor.event.stack, tensor.scope, tensor.event.op
 
 
-def _done(tensor: PassTensor) -> float:
-    return tensor.last_use or tensor.start
-
-
 def _attached(graph: PassTensors, others: PassTensors) -> PassTensors:
     """Other operands of the graph's operators, and the gradients of its leaves."""
     sites, operators = set(map(_site, graph)), {t for e in graph for t in (e.start, e.last_use)}
@@ -117,7 +113,7 @@ def detached(graph: KeptGraph, recorded: Recorded, lifetimes: PassTensors) -> Pa
         return _next(births[site or _site(tensor)], tensor.start)
 
     ends = {
-        e.start: max(release(e), _done(e)) + MOMENT
+        e.start: max(release(e), last_needed(e)) + MOMENT
         for e in recorded.lifetimes
         if _site(e) in graph.sites
     }

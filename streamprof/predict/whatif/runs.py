@@ -85,7 +85,7 @@ def _as_recorded(recorded: Recorded) -> PassTensors:
 def _computed(recorded: Recorded, lifetimes: PassTensors) -> PassTensors:
     roles = ("activation", "input") if recorded.forward else ("", "input")  # without a model
     made = (e for e in lifetimes if e.role in roles and e.event.shape is not None)
-    return sorted((e for e in made if recorded.first < e.start < recorded.turn), key=_start)
+    return sorted((e for e in made if recorded.first < e.start < recorded.turn), key=birth)
 
 
 def calls(recorded: Recorded, tensor: PassTensor) -> tuple[Frame, ...]:
@@ -100,5 +100,10 @@ def paths(recorded: Recorded) -> dict[int | None, tuple[Frame, ...]]:
     return {stack: calls(recorded, tensor) for stack, tensor in examples.items()}
 
 
-def _start(tensor: PassTensor) -> float:
+def birth(tensor: PassTensor) -> float:
     return tensor.start
+
+
+def last_needed(tensor: PassTensor) -> float:
+    """Its last use or, without one, its birth."""
+    return tensor.last_use or tensor.start
